@@ -1,0 +1,1 @@
+"""`Engine`, and the parts behind it."""

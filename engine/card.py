@@ -1,0 +1,94 @@
+"""What an engine says about itself, at start-up and in /v1/models."""
+
+import hashlib
+import json
+import logging
+from collections import defaultdict
+from dataclasses import dataclass
+from importlib import metadata
+
+import torch
+
+from ..platforms import Platform
+from ..version import __version__
+from .families.family import Family, shares_state
+from .model.checkpoint import Checkpoint
+from .model.weights import LoadFormat
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """While these stay the same, a question's probabilities depend on its own prompt alone."""
+
+    model: str
+    revision: str | None
+    dummy_weights: bool
+    platform: str
+    device: str
+    dtype: str
+    kernels: dict[str, str]
+    versions: dict[str, str]
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(vars(self), sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Card:
+    conditions: Conditions
+    family: str
+    attention_mode: str
+    reads_state_once: bool
+    calibrated: bool
+    max_questions: int
+    max_input_tokens: int
+    max_long_context_tokens: int
+
+    @classmethod
+    def of(
+        cls, checkpoint: Checkpoint, family: Family, platform: Platform, load_format: LoadFormat, max_questions: int
+    ) -> "Card":
+        kernels, versions = platform.kernels.sources(), {"oneread": __version__, "torch": str(torch.__version__)}
+        if "triton" in kernels.values():
+            import triton
+
+            versions["triton"] = triton.__version__
+        versions["tokenizers"] = metadata.version("tokenizers")
+        conditions = Conditions(
+            model=checkpoint.name,
+            revision=checkpoint.commit,
+            dummy_weights=load_format == "dummy",
+            platform=platform.device.platform,
+            device=platform.device.name,
+            dtype=str(platform.dtype).removeprefix("torch."),
+            kernels=kernels,
+            versions=versions,
+        )
+        return cls(
+            conditions,
+            family.name,
+            family.attention_mode,
+            shares_state(family.attention_mode),
+            family.calibrated,
+            max_questions,
+            family.token_limit(long_context=False),
+            family.token_limit(long_context=True),
+        )
+
+    def announce(self) -> None:
+        conditions = self.conditions
+        reading = "once for all questions" if self.reads_state_once else "again for each question"
+        log.info("Model: %s (%s, %s). The state is read %s.", conditions.model, self.family, self.attention_mode, reading)
+        log.info("Platform: %s (%s), %s", conditions.platform, conditions.device, conditions.dtype)
+        ops = defaultdict(list)
+        for op, source in conditions.kernels.items():
+            ops[source].append(op)
+        for source, names in ops.items():
+            log.info("Kernels: %s for %s", source, ", ".join(names))
+        if not self.calibrated:
+            log.warning("%s is a chat model, not a decision model: its probabilities are uncalibrated.", conditions.model)
+        if conditions.dummy_weights:
+            log.warning("The weights are random (load format 'dummy'): the answers mean nothing.")

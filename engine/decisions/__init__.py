@@ -1,0 +1,1 @@
+"""Typed requests, questions, answers and errors. No torch."""

@@ -1,0 +1,41 @@
+"""What can be wrong with a request, or with one of its questions."""
+
+from typing import Any, Literal
+
+Code = Literal["invalid_request", "invalid_question", "max_length_exceeded", "invalid_model_output"]
+
+
+class RequestError(ValueError):
+    """The request cannot be answered. `location` is the path of the field at fault."""
+
+    def __init__(
+        self,
+        message: str,
+        location: tuple[str, ...] = (),
+        code: Code = "invalid_request",
+        reason: str | None = None,
+        limit: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.location, self.code, self.reason, self.limit = location, code, reason, limit
+
+
+class QuestionError(RequestError):
+    """One question cannot be answered. The others can."""
+
+    def in_place(self, question_type: Any) -> dict[str, Any]:
+        return {"type": question_type, "error": self.code, "message": str(self), "reason": self.reason}
+
+
+def malformed(message: str, reason: str = "question_malformed") -> QuestionError:
+    return QuestionError(message, code="invalid_question", reason=reason)
+
+
+def too_long(tokens: int, limit: int, exact: bool = True) -> QuestionError:
+    return QuestionError(
+        f"the question prompt has {'' if exact else 'at least '}{tokens} tokens, over the maximum context length of "
+        f"{limit} tokens; nothing was truncated",
+        code="max_length_exceeded",
+        reason="question_tokens",
+        limit=limit,
+    )

@@ -1,0 +1,13 @@
+"""Model families: each turns a request into segments, and logits into answers."""
+
+from ..model.checkpoint import Checkpoint
+from ..model.config import DecoderConfig
+from .chat import Chat
+from .d3 import D3
+from .family import Family
+
+__all__ = ["Family", "open_family"]
+
+
+def open_family(checkpoint: Checkpoint, config: DecoderConfig) -> Family:
+    return D3(checkpoint, config) if checkpoint.has("decision_config.json") else Chat(checkpoint, config)

@@ -1,0 +1,90 @@
+"""Stock instruct models. The assistant's turn opens with "Answer:", and the next token's logits are the answer.
+
+Nothing trained these models for that, so their probabilities are uncalibrated.
+"""
+
+from collections.abc import Iterator
+from itertools import islice, product
+from string import ascii_uppercase
+
+from torch import Tensor
+
+from ...errors import StartupError
+from ..decisions.questions import MAX_OPTIONS, Noul
+from ..decisions.request import Request
+from ..model.checkpoint import Checkpoint
+from ..model.config import DecoderConfig, Shape
+from ..model.weights import Weights
+from .family import AttentionMode, Prepared, grow_forest
+from .prompt import Prompt
+from .tokenizer import PromptTokenizer
+
+NOUL_WORDS = ("No", "Yes")
+MESSAGE = "\x00message\x00"  # stands for the user's message while the template is rendered
+
+
+class Chat:
+    name = "chat"
+    calibrated = False
+    attention_mode: AttentionMode = "causal"
+
+    def __init__(self, checkpoint: Checkpoint, config: DecoderConfig) -> None:
+        self.config = config
+        tokenizer, opening, closing = _load_template(checkpoint)
+        codes = dict(islice(_one_token_codes(tokenizer), MAX_OPTIONS))
+        # The readout's rows are the noul words, then the codes.
+        self.token_ids = [tokenizer.template(f" {word}", after="Answer:")[0] for word in NOUL_WORDS] + [*codes.values()]
+        if len(set(self.token_ids)) < len(self.token_ids):
+            raise StartupError(f"the tokenizer of {checkpoint.name} has no tokens of their own for ' No' and ' Yes'")
+        self.prompt = Prompt(tokenizer, opening, closing + "Answer:", list(codes))
+        self.head = "embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight"
+
+    def token_limit(self, long_context: bool) -> int:
+        return self.config.max_position_embeddings
+
+    def readout_shapes(self) -> dict[str, Shape]:
+        return {self.head: (self.config.vocab_size, self.config.hidden_size)}
+
+    def readout(self, weights: Weights) -> Tensor:
+        return weights(self.head)[self.token_ids]
+
+    def prepare(self, request: Request) -> Prepared:
+        blocks = self.prompt.blocks(request.state, request.questions, self.token_limit(request.long_context))
+        asked = {name: request.questions[name] for name in blocks.questions}
+        reads = {
+            name: (0 if isinstance(question, Noul) else len(NOUL_WORDS), len(question.options))
+            for name, question in asked.items()
+        }
+        return Prepared(grow_forest(blocks, reads, self.attention_mode), asked, blocks.failures, temperature=1.0)
+
+
+def _one_token_codes(tokenizer: PromptTokenizer) -> Iterator[tuple[str, int]]:
+    """A, B, ... Z, AA, AB, ..., less those that this tokenizer splits."""
+    for length in (1, 2, 3):
+        for code in map("".join, product(ascii_uppercase, repeat=length)):
+            ids = tokenizer.template(f" {code}", after="Answer:")
+            if len(ids) == 1:
+                yield code, ids[0]
+
+
+def _load_template(checkpoint: Checkpoint) -> tuple[PromptTokenizer, str, str]:
+    """The tokenizer, and the template's text before and after a user's message. Jinja runs once, in its sandbox."""
+    from transformers import AutoTokenizer  # slow to import, and no other family needs it
+
+    checkpoint.path("tokenizer.json")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        rendered = tokenizer.apply_chat_template(
+            [{"role": "user", "content": MESSAGE}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            strftime_now=lambda _: "",  # a prompt that held today's date would change the answers daily
+        )
+        opening, closing = str(rendered).split(MESSAGE)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(
+            f"{checkpoint.name} has no decision_config.json, and no tokenizer with a usable chat template: {cause}"
+        ) from error
+    return PromptTokenizer(tokenizer.backend_tokenizer), opening, closing

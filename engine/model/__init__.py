@@ -1,0 +1,1 @@
+"""Checkpoints, and the network written once over the platform's ops."""

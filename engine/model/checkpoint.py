@@ -1,0 +1,96 @@
+"""A checkpoint's files, from a folder or the Hugging Face hub. Nothing in them is ever executed."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from pydantic import BaseModel, ValidationError
+
+from ...errors import StartupError
+
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = ("*config.json", "MODEL_MANIFEST.json", "tokenizer.json", "special_tokens_map.json", "*.jinja", INDEX)
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as responses give it
+    folder: Path
+    commit: str | None = None  # None for a plain folder
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str], revision: str | None) -> "Checkpoint":
+        """Fetch only the small files, so that a checkpoint can be refused before its weights are downloaded."""
+        folder = Path(model).expanduser()
+        if folder.is_dir():
+            if revision is not None:
+                raise StartupError(f"a revision applies to a Hugging Face id, and {model} is a folder")
+            unnamed = cls(folder.resolve().name, folder)
+            manifest = unnamed.json("MODEL_MANIFEST.json") if unnamed.has("MODEL_MANIFEST.json") else {}
+            return cls(str(manifest.get("repo_id") or manifest.get("model_name") or unnamed.name), folder)
+        if not isinstance(model, str) or folder.exists() or model.startswith((".", "/", "~")):
+            raise StartupError(f"{model} is not a folder")
+        folder = _download(model, revision, SMALL_FILES)
+        return cls(model, folder, commit=folder.name)
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).is_file()
+
+    def path(self, file: str) -> Path:
+        if not self.has(file):
+            raise StartupError(f"{self.name} has no {file} (looked in {self.folder})")
+        return self.folder / file
+
+    def fetch(self, files: Sequence[str]) -> list[Path]:
+        if self.commit is not None and (missing := [file for file in files if not self.has(file)]):
+            _download(self.name, self.commit, missing)
+        return [self.path(file) for file in files]
+
+    def json(self, file: str) -> dict[str, Any]:
+        try:
+            content = json.loads(self.path(file).read_bytes())
+        except (OSError, ValueError) as error:
+            raise StartupError(f"{file} of {self.name} cannot be read as JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise StartupError(f"{file} of {self.name} must hold a JSON object")
+        return content
+
+    def parse(self, schema: type[Settings], file: str) -> Settings:
+        try:
+            return schema.model_validate(self.json(file))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            problem = fault["msg"].removeprefix("Value error, ")
+            if fault["loc"]:
+                found = "" if fault["type"] == "missing" else f" is {fault['input']!r:.80}"
+                problem = f"{'.'.join(map(str, fault['loc']))}{found}: {problem}"
+            raise StartupError(f"{file} of {self.name} is not supported: {problem}") from error
+
+
+def _download(repository: str, revision: str | None, files: Sequence[str]) -> Path:
+    try:
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(files)))
+    except HFValidationError as error:
+        raise StartupError(f"{repository} is neither a folder nor a Hugging Face id") from error
+    except RevisionNotFoundError as error:
+        raise StartupError(f"{repository} has no revision {revision}") from error
+    except GatedRepoError as error:
+        raise StartupError(f"{repository} is gated: accept its terms on the hub, then run `hf auth login`") from error
+    except RepositoryNotFoundError as error:
+        raise StartupError(
+            f"{repository} is not a folder, and the Hugging Face hub has no such model. If it is private, run "
+            "`hf auth login`."
+        ) from error
+    except Exception as error:  # the hub's transport, and so its error types, change between releases
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise StartupError(
+            f"cannot download {repository} from the Hugging Face hub ({cause}). Check the connection and the free "
+            "disk space, or pass a folder that holds the checkpoint."
+        ) from error

@@ -1,0 +1,86 @@
+"""The forward pass, from tokens to option logits."""
+
+from collections import deque
+from collections.abc import Generator
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from ...kernels_torch.rope import Rotary
+from ...kernels_torch.tables import Batch
+from ...platforms import Platform
+from .config import DecoderConfig, LayerType
+from .layers import MLP, RMSNorm
+from .mixers import Attention, DeltaNet, Mixer
+from .rotary import rotary_tables
+from .weights import Weights, within
+
+Result = TypeVar("Result")
+Steps = Generator[None, None, Result]  # work that can be paused at each yield
+
+
+class Layer:
+    def __init__(
+        self, kind: LayerType, weights: Weights, rotary: Rotary, config: DecoderConfig, platform: Platform
+    ) -> None:
+        self.mixer_norm = RMSNorm(weights("input_layernorm.weight"), config, platform)
+        self.mixer: Mixer[Any, Any] = (
+            Attention(within(weights, "self_attn."), rotary, config, platform)
+            if kind == "full_attention"
+            else DeltaNet(within(weights, "linear_attn."), config, platform)
+        )
+        self.mlp_norm = RMSNorm(weights("post_attention_layernorm.weight"), config, platform)
+        self.mlp = MLP(within(weights, "mlp."), platform)
+
+    def forward(self, hidden: list[Tensor], batch: Batch[Tensor], reads_only: bool) -> Steps[None]:
+        """Update each slab's hidden state in place. With `reads_only`, cut it down to the rows that are read."""
+        memory, projected = self.mixer.allocate(batch), deque[Any]()
+        for h, slab in zip(hidden, batch.slabs, strict=True):
+            projected.append(self.mixer.project(self.mixer_norm(h, slab.rows), memory, slab))
+            yield
+        for index, slab in enumerate(batch.slabs):
+            h, mixed, rows = hidden[index], self.mixer.mix(projected.popleft(), memory, slab), slab.rows
+            if reads_only:
+                h, mixed, rows = h.index_select(0, slab.read_rows), mixed.index_select(0, slab.read_rows), slab.reads
+                hidden[index] = h
+            self.mixer.out.add_to(h, mixed, rows)
+            self.mlp.add_to(h, self.mlp_norm(h, rows), rows)
+            yield
+
+
+class Decoder:
+    def __init__(self, weights: Weights, readout: Tensor, config: DecoderConfig, platform: Platform) -> None:
+        rotary = rotary_tables(config, platform.device.place)
+        self.embedding = weights("embed_tokens.weight")
+        self.layers = [
+            Layer(kind, within(weights, f"layers.{index}."), rotary, config, platform)
+            for index, kind in enumerate(config.layer_types)
+        ]
+        self.norm = RMSNorm(weights("norm.weight"), config, platform)
+        self.readout, self.kernels = readout.float(), platform.kernels
+
+    def forward(self, batch: Batch[Tensor]) -> Steps[list[Tensor]]:
+        """Each slab's [reads, options] logits. The pass goes layer by layer, as a bidirectional segment needs."""
+        hidden = [self.embedding.index_select(0, slab.tokens).float() for slab in batch.slabs]
+        for layer in self.layers:
+            yield from layer.forward(hidden, batch, reads_only=layer is self.layers[-1])
+        return [
+            self.kernels.readout(self.norm(h, slab.reads), self.readout, slab.options)
+            for h, slab in zip(hidden, batch.slabs, strict=True)
+        ]
+
+
+def check_fit(config: DecoderConfig, platform: Platform) -> None:
+    widths = [config.hidden_size, config.intermediate_size, config.num_attention_heads * config.head_dim]
+    widths.append(config.linear_num_value_heads * config.linear_value_head_dim)
+    platform.check_shapes(widths, [config.head_dim, 2 * config.rotary_pairs, config.linear_value_head_dim])
+
+
+def finish(steps: Steps[Result]) -> Result:
+    """Run to the end with no pause."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            result: Result = end.value
+            return result

@@ -1,0 +1,1 @@
+"""Runs forests of segments. It knows nothing of questions, or of model families."""

@@ -1,0 +1,19 @@
+"""The few slab sizes that exist. Warming these up compiles every kernel that can ever run."""
+
+from ...kernels_torch.tables import CHUNK
+from .forest import Size
+
+
+def make_buckets(max_rows: int) -> tuple[Size, ...]:
+    """Steps of one chunk at first, then four to eight steps to each doubling."""
+    rows = [CHUNK]
+    while rows[-1] < max_rows:
+        doubling = 1 << (rows[-1].bit_length() - 1)
+        rows.append(min(max_rows, rows[-1] + max(CHUNK, doubling // (8 if doubling <= 1024 else 4))))
+    return tuple(_bucket(count) for count in rows)
+
+
+def _bucket(rows: int) -> Size:
+    # Room for chunks that are half full. A forest of shorter segments takes a larger bucket.
+    chunks = 2 * rows // CHUNK + 2
+    return Size(rows, chunks, reads=2 * chunks)

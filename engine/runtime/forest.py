@@ -1,0 +1,66 @@
+"""Segments: the one form that every request takes."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...kernels_torch.tables import CHUNK
+
+Ints = NDArray[np.int32]
+Logits = list[list[float]]  # for each read, in the order of `walk`
+
+
+class Read(NamedTuple):
+    """Asks for the logits of readout rows first_option, first_option + 1, ... at one token."""
+
+    offset: int  # in the segment
+    first_option: int
+    options: int
+
+
+class Size(NamedTuple):
+    """What a forest needs of a pass's tables, or what those tables can hold."""
+
+    rows: int = 0
+    chunks: int = 0
+    reads: int = 0
+
+    def plus(self, other: "Size") -> "Size":
+        return Size(self.rows + other.rows, self.chunks + other.chunks, self.reads + other.reads)
+
+    def fits(self, capacity: "Size") -> bool:
+        return self.rows <= capacity.rows and self.chunks <= capacity.chunks and self.reads <= capacity.reads
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """A run of tokens that sees all of its ancestors, and never its siblings."""
+
+    tokens: Ints
+    positions: Ints  # [tokens, 3]: time, height, width
+    causal: bool  # within itself
+    reads: tuple[Read, ...] = ()  # in order of offset
+    children: tuple["Segment", ...] = ()
+
+    @cached_property
+    def size(self) -> Size:
+        """Of the whole tree."""
+        size = Size(len(self.tokens), -(-len(self.tokens) // CHUNK), len(self.reads))
+        for child in self.children:
+            size = size.plus(child.size)
+        return size
+
+
+def text_positions(first: int, count: int) -> Ints:
+    return np.arange(first, first + count, dtype=np.int32)[:, None].repeat(3, 1)
+
+
+def walk(forest: Iterable[Segment], parent: Segment | None = None) -> Iterator[tuple[Segment, Segment | None]]:
+    """Each segment with its parent, parents first."""
+    for segment in forest:
+        yield segment, parent
+        yield from walk(segment.children, segment)

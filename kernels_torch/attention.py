@@ -1,0 +1,32 @@
+"""Tree attention: a row sees its own segment and all of that segment's ancestors."""
+
+import torch
+from torch import Tensor
+
+from .rope import KeyValues
+from .tables import NONE, Rows, Span
+
+
+def attention(q: Tensor, memory: KeyValues, gate: Tensor | None, spans: Tensor, rows: Rows[Tensor]) -> Tensor:
+    """q and gate are [rows, heads, dim]. The result has that shape too, and is multiplied by sigmoid(gate)."""
+    out = torch.empty_like(q)
+    table = [Span(*span) for span in spans.tolist()]
+    kv_heads, _, dim = memory.keys.shape
+    for chunk in rows.live_chunks():
+        here, span = slice(chunk.start, chunk.start + chunk.size), table[chunk.span]
+        causal = span.causal
+        visible = [slice(span.start, span.start + (chunk.offset + chunk.size if causal else span.size))]
+        while span.parent != NONE:
+            span = table[span.parent]
+            visible.insert(0, slice(span.start, span.start + span.size))
+        keys, values = (torch.cat([part[:, seen] for seen in visible], 1).float() for part in memory)
+
+        # The heads that share a key head are stacked as more rows: [kv heads, group * rows, dim].
+        queries = (q[here].float() * dim**-0.5).transpose(0, 1).reshape(kv_heads, -1, dim)
+        scores = (queries @ keys.mT).view(-1, chunk.size, keys.shape[1])
+        if causal:  # the last keys are the chunk's own
+            scores[..., -chunk.size :] += scores.new_full((chunk.size, chunk.size), -torch.inf).triu(1)
+        mixed = scores.softmax(-1).view(kv_heads, -1, keys.shape[1]) @ values
+        mixed = mixed.view(-1, chunk.size, dim).transpose(0, 1)
+        out[here] = mixed if gate is None else mixed * gate[here].float().sigmoid()
+    return out

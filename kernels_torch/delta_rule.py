@@ -1,0 +1,58 @@
+"""The gated delta rule. Each value head keeps a [key, value] matrix S, and for each token in turn:
+
+    S = exp(g) * S
+    S = S + k (beta * (v - S^T k))^T
+    o = S^T q / sqrt(dim)
+
+A segment starts from its parent's final S. `_step` solves a whole chunk of these updates at once.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .tables import CHUNK, NONE, Run, Slab
+
+
+class Gates(NamedTuple):
+    """g = rate * softplus(a + bias), and beta = sigmoid(b)."""
+
+    a: Tensor  # [rows, value heads]
+    b: Tensor
+    rate: Tensor  # [value heads], fp32, negative
+    bias: Tensor
+
+
+def delta_rule(q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Tensor, slab: Slab[Tensor]) -> Tensor:
+    """q and k are [rows, key heads, dim], v is [rows, value heads, dim], states [slots, value heads, dim, dim]."""
+    out = v.new_empty(v.shape)
+    group, dim = v.shape[1] // k.shape[1], k.shape[2]
+    for run in map(Run._make, slab.runs.flatten(0, 1).tolist()):
+        if not run.size:
+            continue
+        state = torch.zeros_like(states[0]) if run.load_slot == NONE else states[run.load_slot].clone()
+        for start in range(run.start, run.start + run.size, CHUNK):
+            chunk = slice(start, min(start + CHUNK, run.start + run.size))
+            query, key = (x[chunk].float().transpose(0, 1).repeat_interleave(group, 0) for x in (q, k))
+            g = gates.rate * F.softplus(gates.a[chunk].float() + gates.bias)
+            beta = gates.b[chunk].float().sigmoid()
+            mixed, state = _step(query * dim**-0.5, key, v[chunk].float().transpose(0, 1), g.T, beta.T, state)
+            out[chunk] = mixed.transpose(0, 1)
+        if run.store_slot != NONE:
+            states[run.store_slot] = state
+    return out
+
+
+def _step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """q, k and v are [heads, rows, dim]; g and beta are [heads, rows]."""
+    total, beta = g.cumsum(1)[..., None], beta[..., None]
+    from_start = total.exp()  # how much of the incoming state is left at each row
+    between = (total - total.mT).tril().exp().tril()  # how much of row j's update is left at row i
+    # Each row's update depends on the updates before it: a triangular system with a unit diagonal.
+    updates = torch.linalg.solve_triangular(
+        beta * (k @ k.mT) * between, beta * (v - from_start * (k @ state)), upper=False, unitriangular=True
+    )
+    out = from_start * (q @ state) + ((q @ k.mT) * between) @ updates
+    return out, from_start[:, -1:] * state + k.mT @ (between[:, -1:].mT * updates)

@@ -1,0 +1,27 @@
+"""RMS norms over the last dimension, computed in fp32."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .tables import Rows
+
+
+def normalise(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    x = x.float()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * gain
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, rows: Rows[Tensor]) -> Tensor:
+    out = torch.empty_like(x, dtype=dtype)
+    for chunk in rows.slices():
+        out[chunk] = normalise(x[chunk], gain, eps)
+    return out
+
+
+def gated_norm(x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Tensor]) -> Tensor:
+    """Normalise each head of x [rows, heads, dim], and multiply it by silu(gate)."""
+    out = torch.empty_like(x)
+    for chunk in rows.slices():
+        out[chunk] = normalise(x[chunk], gain, eps) * F.silu(gate[chunk].float())
+    return out

@@ -1,0 +1,50 @@
+"""Per-head norm and rotary positions for queries and keys."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .norm import normalise
+from .tables import Slab
+
+
+class Rotary(NamedTuple):
+    """Pair j of a head is its dimensions j and j + pairs. Dimensions past the last pair are not turned."""
+
+    cos: Tensor  # [positions, pairs], fp32
+    sin: Tensor
+    axes: Tensor  # [pairs]: which of a token's three positions turns each pair
+
+
+class HeadNorm(NamedTuple):
+    query_gain: Tensor  # [dim], fp32
+    key_gain: Tensor
+    eps: float
+
+
+class KeyValues(NamedTuple):
+    keys: Tensor  # [kv heads, rows of the whole pass, dim]
+    values: Tensor
+
+
+def rope(
+    q: Tensor, k: Tensor, v: Tensor, norm: HeadNorm | None, rotary: Rotary, memory: KeyValues, slab: Slab[Tensor]
+) -> Tensor:
+    """Return the finished queries, and put the keys and values in `memory`. Inputs are [rows, heads, dim]."""
+    out = q.new_empty(q.shape)
+    keys, values = (part[:, slab.first_row :].transpose(0, 1) for part in memory)
+    for chunk in slab.rows.slices():
+        query, key = q[chunk].float(), k[chunk].float()
+        if norm is not None:
+            query, key = normalise(query, norm.query_gain, norm.eps), normalise(key, norm.key_gain, norm.eps)
+        positions = slab.positions[chunk][:, rotary.axes].long()  # [rows, pairs]
+        cos, sin = rotary.cos.gather(0, positions)[:, None], rotary.sin.gather(0, positions)[:, None]
+        out[chunk], keys[chunk], values[chunk] = _turn(query, cos, sin), _turn(key, cos, sin), v[chunk]
+    return out
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    pairs = cos.shape[-1]
+    first, second, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)

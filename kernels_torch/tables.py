@@ -1,0 +1,92 @@
+"""The int32 tables that tell a kernel what the rows of a pass mean.
+
+The planner fills them as numpy arrays, and the kernels read them as tensors. A table has a fixed capacity, and its
+unused entries are zero.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+CHUNK = 64  # most rows in a chunk; chunks restart at each segment
+HISTORY = 3  # earlier rows that DeltaNet's convolution reads
+LEVELS = 2  # DeltaNet scans per slab: first parents, then their children
+MAX_OPTIONS = 255
+NONE = -1
+
+
+class Span(NamedTuple):
+    """Where one segment lies among all the rows of the pass."""
+
+    start: int
+    size: int
+    parent: int  # its parent's span, or NONE
+    causal: int
+
+
+class Chunk(NamedTuple):
+    """Up to CHUNK consecutive rows of one segment."""
+
+    start: int  # in the slab
+    size: int
+    span: int = NONE
+    offset: int = 0  # in the segment
+
+
+class Run(NamedTuple):
+    """The part of one segment that lies in one slab. DeltaNet scans it in order."""
+
+    start: int
+    size: int
+    first_chunk: int
+    load_slot: int  # the state to start from, or NONE for zeros
+    store_slot: int  # where the final state goes, or NONE if nothing needs it
+
+
+class Table(Protocol):
+    def tolist(self) -> Any: ...
+
+
+Array = TypeVar("Array", bound=Table)
+
+
+@dataclass(frozen=True)
+class Rows(Generic[Array]):
+    """The live rows of an activation. Ops leave the rest of their output undefined."""
+
+    count: Array  # [1]
+    chunks: Array  # [capacity, Chunk]
+
+    def live_chunks(self) -> list[Chunk]:
+        return [chunk for chunk in map(Chunk._make, self.chunks.tolist()) if chunk.size]
+
+    def slices(self) -> Iterator[slice]:
+        return (slice(chunk.start, chunk.start + chunk.size) for chunk in self.live_chunks())
+
+
+@dataclass(frozen=True)
+class Slab(Generic[Array]):
+    """Consecutive rows of a pass, which go through each op together."""
+
+    first_row: int  # in the pass
+    first_edge: int
+    tokens: Array  # [rows]
+    positions: Array  # [rows, 3]: time, height, width
+    rows: Rows[Array]
+    edge_rows: Array  # [chunks * HISTORY]: each chunk's last rows, which later chunks may convolve with
+    history: Array  # [chunks, HISTORY]: the pass's edges that come just before each chunk, oldest first, or NONE
+    runs: Array  # [LEVELS, chunks, Run]
+    read_rows: Array  # [reads]: the rows whose logits are wanted
+    reads: Rows[Array]  # those rows once gathered, each a chunk of its own
+    options: Array  # [reads, 2]: first readout row, and how many
+
+
+@dataclass(frozen=True)
+class Batch(Generic[Array]):
+    """All the tables of one pass."""
+
+    slabs: list[Slab[Array]]
+    spans: Array  # [capacity, Span]
+    row_capacity: int
+    edge_capacity: int
+    slot_capacity: int

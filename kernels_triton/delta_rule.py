@@ -1,0 +1,130 @@
+"""The chunked gated delta rule, in two kernels.
+
+`_solve` does the part that needs no state, for all chunks at once. `_scan` then carries the fp32 state along each run:
+it is launched once for parents and once for their children, which read the parent's state where it lies.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..kernels_torch import tables
+from ..kernels_torch.delta_rule import Gates
+from .tables import CHUNK, NONE, load_chunk, load_run
+from .tiles import Launch, ScanTile
+
+
+def delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Tensor, slab: tables.Slab[Tensor],
+    *, solve: Launch, scan: ScanTile,
+) -> Tensor:  # fmt: skip
+    """q, k and v are slices of one tensor, and so are the gates' a and b."""
+    out = v.new_empty(v.shape)
+    _, heads, dim = v.shape
+    chunks = len(slab.rows.chunks)
+    shape = {"STRIDE": v.stride(0), "HEADS": heads, "GROUP": heads // k.shape[1], "DIM": dim}
+    inverses, scores = (v.new_empty(chunks, heads, tables.CHUNK, tables.CHUNK) for _ in range(2))
+    decays = v.new_empty(chunks, heads, tables.CHUNK, dtype=torch.float32)
+    _solve[(heads, chunks)](
+        q, k, *gates, inverses, scores, decays, slab.rows.chunks, gates.a.stride(0), **shape, **solve.options
+    )
+    values = min(scan.values, dim)
+    for runs in slab.runs:
+        _scan[(dim // values, heads, chunks)](
+            q, k, v, inverses, scores, decays, states, out, runs, SCALE=dim**-0.5, VALUES=values, **shape, **scan.options
+        )
+    return out
+
+
+@triton.jit
+def _solve(
+    q, k, a, b, rate, bias, inverses, scores, decays, chunks, gate_stride,
+    STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+):  # fmt: skip
+    head, chunk = tl.program_id(0), tl.program_id(1)
+    start, size, _, _ = load_chunk(chunks, chunk)
+    if size == 0:
+        return
+    start, entry = start.to(tl.int64), (chunk * HEADS + head).to(tl.int64)
+    rows = tl.arange(0, CHUNK)
+    live, i, j = rows < size, rows[:, None], rows[None, :]
+
+    # Rows past the chunk's end get no decay and no update, so the state passes through them unchanged.
+    gate_rows = rows * gate_stride + head
+    step = tl.load(a + start * gate_stride + gate_rows, live, 0.0).to(tl.float32) + tl.load(bias + head)
+    decay = tl.cumsum(tl.where(live, tl.load(rate + head) * _softplus(step), 0.0))
+    beta = tl.where(live, tl.sigmoid(tl.load(b + start * gate_stride + gate_rows, live, 0.0).to(tl.float32)), 0.0)
+    tl.store(decays + entry * CHUNK + rows, decay)
+    between = tl.exp(tl.where(i >= j, decay[:, None] - decay[None, :], float("-inf")))
+
+    tile = i * STRIDE + head // GROUP * DIM + tl.arange(0, DIM)[None, :]
+    query = tl.load(q + start * STRIDE + tile, i < size, 0.0)
+    key = tl.load(k + start * STRIDE + tile, i < size, 0.0)
+    square = i * CHUNK + j
+    tl.store(scores + entry * (CHUNK * CHUNK) + square, (tl.dot(query, key.T) * between).to(key.dtype))
+    inverse = _invert_unit_lower(tl.dot(key, key.T) * between * beta[:, None])
+    tl.store(inverses + entry * (CHUNK * CHUNK) + square, (inverse * beta[None, :]).to(key.dtype))
+
+
+@triton.jit
+def _softplus(x):
+    small = tl.exp(-tl.abs(x))
+    # log(1 + small) loses the digits of a tiny argument; its series keeps them.
+    return tl.maximum(x, 0.0) + tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1.0 + small))
+
+
+@triton.jit
+def _invert_unit_lower(lower):
+    """The inverse of I + L, where L is the part of `lower` below the diagonal.
+
+    Given the inverses X of the diagonal blocks, those of blocks twice the size are X - X C X, where C is the corners
+    that join them. Unit keys keep every entry within [-1, 1], so the products can be fp16: three more bits than bf16.
+    """
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    lower = tl.where(i > j, lower, 0.0)
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
+    for level in tl.static_range(1, 6):  # blocks of 2, 4, ... 32 rows
+        corners = tl.where((i ^ j) >> level == 1, -lower, 0.0).to(tl.float16)
+        blocks = inverse.to(tl.float16)
+        inverse = tl.dot(tl.dot(blocks, corners).to(tl.float16), blocks, inverse)
+    return inverse
+
+
+@triton.jit
+def _scan(
+    q, k, v, inverses, scores, decays, states, out, runs,
+    SCALE: tl.constexpr, VALUES: tl.constexpr,
+    STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+):  # fmt: skip
+    head = tl.program_id(1)
+    start, size, first_chunk, load_slot, store_slot = load_run(runs, tl.program_id(2))
+    if size == 0:
+        return
+    rows, dims = tl.arange(0, CHUNK), tl.arange(0, DIM)
+    columns = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[None, :]
+    key_tile = rows[:, None] * STRIDE + head // GROUP * DIM + dims[None, :]
+    value_tile = rows[:, None] * STRIDE + head * DIM + columns
+    out_tile = rows[:, None] * (HEADS * DIM) + head * DIM + columns
+    state_tile = (head * DIM + dims[:, None]) * DIM + columns
+    square = rows[:, None] * CHUNK + rows[None, :]
+
+    state = tl.load(states + load_slot.to(tl.int64) * (HEADS * DIM * DIM) + state_tile, load_slot != NONE, 0.0)
+    for step in range(tl.cdiv(size, CHUNK)):
+        row, entry = (start + step * CHUNK).to(tl.int64), ((first_chunk + step) * HEADS + head).to(tl.int64)
+        live = rows[:, None] < size - step * CHUNK
+        key = tl.load(k + row * STRIDE + key_tile, live, 0.0)
+        query = tl.load(q + row * STRIDE + key_tile, live, 0.0)
+        value = tl.load(v + row * STRIDE + value_tile, live, 0.0)
+        decay = tl.load(decays + entry * CHUNK + rows)[:, None]
+        final_decay = tl.load(decays + entry * CHUNK + (CHUNK - 1))
+
+        rounded = state.to(key.dtype)
+        error = (value - tl.exp(decay) * tl.dot(key, rounded)).to(key.dtype)
+        updates = tl.dot(tl.load(inverses + entry * (CHUNK * CHUNK) + square), error)
+        mixed = tl.exp(decay) * tl.dot(query, rounded)
+        mixed = tl.dot(tl.load(scores + entry * (CHUNK * CHUNK) + square), updates.to(key.dtype), mixed)
+        tl.store(out + row * (HEADS * DIM) + out_tile, (mixed * SCALE).to(key.dtype), live)
+        state = tl.dot(key.T, (updates * tl.exp(final_decay - decay)).to(key.dtype), state * tl.exp(final_decay))
+    if store_slot != NONE:
+        tl.store(states + store_slot.to(tl.int64) * (HEADS * DIM * DIM) + state_tile, state)

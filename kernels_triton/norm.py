@@ -1,0 +1,53 @@
+"""RMS norms, one program to a row."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..kernels_torch.tables import Rows
+from .tiles import Launch
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, rows: Rows[Tensor], *, launch: Launch) -> Tensor:
+    out = torch.empty_like(x, dtype=dtype)
+    width = x.shape[1]
+    _rms_norm[(len(x),)](x, gain, out, rows.count, eps, width, triton.next_power_of_2(width), **launch.options)
+    return out
+
+
+def gated_norm(x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Tensor], *, launch: Launch) -> Tensor:
+    out = torch.empty_like(x)
+    _, heads, dim = x.shape
+    _gated_norm[(len(x),)](
+        x, gate, gain, out, rows.count, eps, gate.stride(0), heads, triton.next_power_of_2(heads), dim, **launch.options
+    )
+    return out
+
+
+@triton.jit
+def _rms_norm(x, gain, out, row_count, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(row_count):
+        return
+    columns = tl.arange(0, BLOCK)
+    live = columns < WIDTH
+    values = tl.load(x + row * WIDTH + columns, live, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    tl.store(out + row * WIDTH + columns, (values * tl.load(gain + columns, live)).to(out.dtype.element_ty), live)
+
+
+@triton.jit
+def _gated_norm(
+    x, gate, gain, out, row_count, eps, gate_stride, HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(row_count):
+        return
+    heads, dims = tl.arange(0, BLOCK)[:, None], tl.arange(0, DIM)[None, :]
+    tile, live = heads * DIM + dims, heads < HEADS
+    values = tl.load(x + row * (HEADS * DIM) + tile, live, 0.0).to(tl.float32)
+    z = tl.load(gate + row * gate_stride + tile, live, 0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / DIM + eps)
+    values *= tl.load(gain + dims) * (z * tl.sigmoid(z))
+    tl.store(out + row * (HEADS * DIM) + tile, values.to(out.dtype.element_ty), live)

@@ -1,0 +1,32 @@
+"""Option logits as fp32 dot products. A program takes a few options of one read."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..kernels_torch.tables import MAX_OPTIONS
+from .tiles import Launch
+
+PROGRAM_OPTIONS = 8
+
+
+def readout(x: Tensor, weight: Tensor, options: Tensor, *, launch: Launch) -> Tensor:
+    out = weight.new_empty(len(x), MAX_OPTIONS)
+    width = x.shape[1]
+    _readout[(len(x), triton.cdiv(MAX_OPTIONS, PROGRAM_OPTIONS))](
+        x, weight, out, options, out.stride(0), width, triton.next_power_of_2(width), PROGRAM_OPTIONS, **launch.options
+    )
+    return out
+
+
+@triton.jit
+def _readout(x, weight, out, options, out_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OPTIONS: tl.constexpr):
+    read, begin = tl.program_id(0), tl.program_id(1) * OPTIONS
+    first, count = tl.load(options + 2 * read), tl.load(options + 2 * read + 1)
+    if begin >= count:
+        return
+    columns = tl.arange(0, BLOCK)
+    hidden = tl.load(x + read * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    for option in range(begin, tl.minimum(begin + OPTIONS, count)):
+        code = tl.load(weight + (first + option) * WIDTH + columns, columns < WIDTH, 0.0)
+        tl.store(out + read * out_stride + option, tl.sum(code * hidden))

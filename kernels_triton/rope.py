@@ -1,0 +1,66 @@
+"""Head norm, rotary positions and the copy into key-value memory, one program to a row."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..kernels_torch.rope import HeadNorm, KeyValues, Rotary
+from ..kernels_torch.tables import Slab
+from .tiles import Launch
+
+
+def rope(
+    q: Tensor, k: Tensor, v: Tensor, norm: HeadNorm | None, rotary: Rotary, memory: KeyValues, slab: Slab[Tensor],
+    *, launch: Launch,
+) -> Tensor:  # fmt: skip
+    """q, k and v are slices of one projection, so they share a row stride."""
+    out = q.new_empty(q.shape)
+    keys, values = (part[:, slab.first_row :] for part in memory)
+    query_gain, key_gain, eps = norm or (None, None, 0.0)
+    _rope[(len(q),)](
+        q, k, v, out, keys, values, query_gain, key_gain, eps, *rotary, slab.positions, slab.rows.count,
+        q.stride(0), keys.stride(0),
+        HEADS=q.shape[1], KV_HEADS=k.shape[1], DIM=q.shape[2], PAIRS=len(rotary.axes), **launch.options,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _rope(
+    q, k, v, out, keys, values, query_gain, key_gain, eps, cos_table, sin_table, axes, positions, row_count,
+    row_stride, head_stride,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(row_count):
+        return
+    pairs = tl.arange(0, PAIRS)[None, :]
+    angles = tl.load(positions + row * 3 + tl.load(axes + pairs)) * PAIRS + pairs
+    cos, sin = tl.load(cos_table + angles), tl.load(sin_table + angles)
+    _turn(q + row * row_stride, out + row * (HEADS * DIM), DIM, query_gain, eps, cos, sin, HEADS, DIM)
+    _turn(k + row * row_stride, keys + row * DIM, head_stride, key_gain, eps, cos, sin, KV_HEADS, DIM)
+
+    heads, dims = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None], tl.arange(0, DIM)[None, :]
+    value = tl.load(v + row * row_stride + (heads * DIM + dims), heads < KV_HEADS)
+    tl.store(values + row * DIM + (heads.to(tl.int64) * head_stride + dims), value, heads < KV_HEADS)
+
+
+@triton.jit
+def _turn(source, target, head_stride, gain, eps, cos, sin, HEADS: tl.constexpr, DIM: tl.constexpr):
+    PAIRS: tl.constexpr = cos.shape[1]
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    pairs, dims, live = tl.arange(0, PAIRS)[None, :], tl.arange(0, DIM)[None, :], heads < HEADS
+    source += heads * DIM
+    target += heads.to(tl.int64) * head_stride
+    whole = tl.load(source + dims, live, 0.0).to(tl.float32)
+    first = tl.load(source + pairs, live, 0.0).to(tl.float32)
+    second = tl.load(source + PAIRS + pairs, live, 0.0).to(tl.float32)
+    if gain is not None:
+        scale = tl.rsqrt(tl.sum(whole * whole, 1, keep_dims=True) / DIM + eps)
+        whole *= scale * tl.load(gain + dims)
+        first *= scale * tl.load(gain + pairs)
+        second *= scale * tl.load(gain + PAIRS + pairs)
+    dtype = target.dtype.element_ty
+    tl.store(target + pairs, (first * cos - second * sin).to(dtype), live)
+    tl.store(target + PAIRS + pairs, (second * cos + first * sin).to(dtype), live)
+    tl.store(target + dims, whole.to(dtype), live & (dims >= 2 * PAIRS))

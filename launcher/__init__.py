@@ -1,0 +1,1 @@
+"""The `oneread` command: flags in, output out."""

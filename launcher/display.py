@@ -1,0 +1,50 @@
+"""Answers and benchmark results as tables for a terminal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+SHOWN_OPTIONS = 4
+
+
+def answers_table(response: Mapping[str, Any]) -> Table:
+    caption = _literal(f"{response['model']}, {response['usage']['input_tokens']} tokens")
+    table = Table("Question", "Answer", "Confidence", "Probabilities", box=box.SIMPLE_HEAD, caption=caption)
+    for name, answer in response["answers"].items():
+        confidence = f"{answer['confidence']:.2f}" if "confidence" in answer else ""
+        verdict, detail = _summary(answer)
+        table.add_row(*map(_literal, (name, verdict, confidence, detail)))
+    return table
+
+
+def bench_table(results: Mapping[str, Any]) -> Table:
+    conditions = results["conditions"]
+    weights = "random weights" if conditions["dummy_weights"] else "trained weights"
+    title = _literal(f"{conditions['model']} ({weights}), {conditions['dtype']}, {conditions['device']}: p50 / p90 ms")
+    columns = list(results["workloads"][0]["timings"])
+    table = Table("workload", "tokens", *columns, box=box.SIMPLE_HEAD, title=title)
+    for workload in results["workloads"]:
+        timings = [workload["timings"].get(name) for name in columns]
+        cells = [f"{timing['p50_ms']:.1f} / {timing['p90_ms']:.1f}" if timing else "" for timing in timings]
+        table.add_row(workload["name"], str(workload["tokens"]), *cells)
+    return table
+
+
+def _summary(answer: Mapping[str, Any]) -> tuple[str, str]:
+    if "error" in answer:
+        return answer["error"], answer["message"]
+    if answer["type"] == "noul":
+        return "yes" if answer["noul"] > 0.5 else "no", f"yes {answer['noul']:.2f}"
+    ranked = sorted(answer["probabilities"].items(), key=lambda option: -option[1])[:SHOWN_OPTIONS]
+    if answer["type"] == "choice":
+        return answer["choice"], ", ".join(f"{key} {p:.2f}" for key, p in ranked)
+    verdict = f"{answer['score']:.2f} of {len(answer['legend']) - 1}"
+    return verdict, ", ".join(f"{answer['legend'][level]} {p:.2f}" for level, p in ranked)
+
+
+def _literal(text: str) -> Text:
+    """Neither Rich nor the terminal may take a caller's text for markup or control codes."""
+    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text))

@@ -1,0 +1,50 @@
+"""The flags that every command with a model shares. They are `Engine`'s keywords."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from ..engine.engine import MAX_NUM_BATCHED_TOKENS, MAX_QUESTIONS, Engine
+from ..engine.model.weights import LoadFormat
+from ..platforms import DtypeName, KernelsName, PlatformName
+
+
+def _flag(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Engine")
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    model: Annotated[str, Argument(help="A Hugging Face id, or a folder.")]
+    platform: Annotated[PlatformName, _flag("auto takes a GPU if torch has one.")] = "auto"
+    kernels: Annotated[KernelsName, _flag("auto is triton on a GPU, and torch on a CPU.")] = "auto"
+    dtype: Annotated[DtypeName, _flag("auto is bfloat16 on a GPU, and float32 on a CPU.")] = "auto"
+    revision: Annotated[str | None, _flag("A branch, tag or commit on the hub.")] = None
+    load_format: Annotated[LoadFormat, _flag("dummy draws random weights, and downloads none.")] = "auto"
+    max_questions: Annotated[int, _flag("Most questions in one request.")] = MAX_QUESTIONS
+    max_num_batched_tokens: Annotated[int, _flag("Most tokens in one graph; more run in steps.")] = (
+        MAX_NUM_BATCHED_TOKENS
+    )
+    enforce_eager: Annotated[bool, _flag("Capture no graphs.", "--enforce-eager")] = False
+
+    def start(self) -> Engine:
+        return Engine(**vars(self))
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of `EngineFlags` in place of the command's first parameter."""
+    shared = inspect.signature(EngineFlags).parameters
+    _, *own = inspect.signature(command).parameters.values()
+    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*shared.values(), *own)]
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        command(EngineFlags(**{name: values.pop(name) for name in shared}), **values)
+
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {each.name: each.annotation for each in parameters}
+    return expanded

@@ -1,0 +1,13 @@
+"""Any CPU, through the torch kernels."""
+
+import platform
+
+import torch
+
+from .device import Device
+
+
+def find() -> Device:
+    # The instruction set and the thread count both decide how torch splits its sums.
+    name = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    return Device("cpu", name, torch.device("cpu"))

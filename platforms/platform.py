@@ -1,0 +1,46 @@
+"""A device, a precision and a set of kernels: all that the model knows about where it runs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..errors import StartupError
+from .device import Device
+from .kernels import Kernels
+
+ROW_PADDING = 64  # elements; keeps rows aligned for 16-byte loads
+
+
+@dataclass(frozen=True)
+class Platform:
+    device: Device
+    dtype: torch.dtype
+    kernels: Kernels
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device.place.type == "cuda"
+
+    @property
+    def compiled(self) -> bool:
+        """Whether the kernels compile at first use. They also read their tables on the device, as graphs need."""
+        return "torch" not in self.kernels.sources().values()
+
+    def pack(self, weight: Tensor) -> Tensor:
+        """A linear layer's [out, in] weight, laid out as this platform's GEMMs want it."""
+        rows, columns = weight.shape
+        crowded = self.device.crowded_stride
+        padding = ROW_PADDING if crowded and columns * self.dtype.itemsize % crowded == 0 else 0
+        packed = torch.empty(rows, columns + padding, dtype=self.dtype, device=self.device.place)
+        return packed[:, :columns].copy_(weight)
+
+    def check_shapes(self, widths: Iterable[int], head_sizes: Iterable[int]) -> None:
+        """Refuse a model whose projection inputs or heads do not divide into these kernels' tiles."""
+        if not self.compiled:
+            return
+        faults = [f"a layer width of {width} is not a multiple of 64" for width in widths if width % 64]
+        faults += [f"a head size of {size} is not a power of two up to 256" for size in head_sizes if 256 % size]
+        if faults:
+            raise StartupError(f"the Triton kernels cannot run this model: {faults[0]}. Pass --kernels torch.")
