@@ -116,16 +116,16 @@ class Engine:
 
     # The command line and the server use the rest. It is not public.
 
-    def respond(self, body: Any) -> Response:
-        request, prepared = self._prepare(body, strict=False)
+    def respond(self, body: Any, strict: bool = False) -> Response:
+        """With `strict`, the first failed question raises, before any work if it can."""
+        request, prepared = self._prepare(body, strict)
         future = self._scheduler.submit(prepared.forest)
         try:
-            return self._response(request, prepared, future.result(), strict=False)
+            return self._response(request, prepared, future.result(), strict)
         finally:
             future.cancel()  # after an interrupt, nobody waits for the rest
 
     async def respond_async(self, body: Any, strict: bool = False) -> Response:
-        """With `strict`, the first failed question raises, before any work if it can."""
         request, prepared = await asyncio.to_thread(self._prepare, body, strict)
         logits = await asyncio.wrap_future(self._scheduler.submit(prepared.forest))
         return self._response(request, prepared, logits, strict)

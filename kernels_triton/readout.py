@@ -20,9 +20,9 @@ def readout(x: Tensor, weight: Tensor, options: Tensor, *, launch: Launch) -> Te
 
 
 @triton.jit
-def _readout(x, weight, out, options, out_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OPTIONS: tl.constexpr):
+def _readout(x, weight, out, asked, out_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OPTIONS: tl.constexpr):
     read, begin = tl.program_id(0), tl.program_id(1) * OPTIONS
-    first, count = tl.load(options + 2 * read), tl.load(options + 2 * read + 1)
+    first, count = tl.load(asked + 2 * read), tl.load(asked + 2 * read + 1)
     if begin >= count:
         return
     columns = tl.arange(0, BLOCK)

@@ -19,20 +19,19 @@ log = logging.getLogger(__name__)
 
 def bind(host: str, port: int) -> socket.socket:
     """Claim the port before the model loads, so that a clash shows at once. It refuses connections until `serve`."""
-    try:
+    with _explained(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-    except OSError as error:
-        raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
     return listener
 
 
 def serve(engine: Engine, listener: socket.socket) -> None:
     """Until SIGINT or SIGTERM."""
-    listener.listen()
     host, port = listener.getsockname()[:2]
+    with _explained(host, port):
+        listener.listen()
     log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     _server(engine).run([listener])
 
@@ -56,3 +55,11 @@ def serving_in_background(engine: Engine) -> Iterator[int]:
 def _server(engine: Engine) -> uvicorn.Server:
     app = create_app(engine)
     return uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_keep_alive=KEEP_ALIVE_SECONDS))
+
+
+@contextmanager
+def _explained(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from error

@@ -1,0 +1,110 @@
+"""transformers on the same weights and prompts, used as a careful user would use it.
+
+The state is read once and its cache is forked. Questions are sorted by length and run in right-padded batches. A lone
+question goes through in one pass with its state.
+"""
+
+import copy
+from collections.abc import Sequence
+from importlib import import_module, metadata
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine.decisions.request import Request
+from ..engine.engine import Engine
+from ..engine.runtime.forest import Segment
+
+BATCH = 64  # questions; each needs its own copy of the DeltaNet states
+
+
+def load_reference(engine: Engine, dtype: torch.dtype) -> Any:
+    """transformers' own decoder, holding the engine's weights."""
+    from transformers import AutoConfig, AutoModel
+
+    config = AutoConfig.from_pretrained(engine.checkpoint.folder, trust_remote_code=False).get_text_config()
+    with torch.device("meta"):
+        model = AutoModel.from_config(config, trust_remote_code=False)
+    model.load_state_dict({name: engine.weights(name).to(dtype) for name in model.state_dict()}, assign=True)
+    model.rotary_emb = type(model.rotary_emb)(config).to(engine.platform.device.place)
+    return model.eval().requires_grad_(False)
+
+
+def last_hidden(model: Any, rows: Sequence[np.ndarray], visible: Tensor, cache: Any = None) -> Tensor:
+    """The final hidden state of each row's last token. `visible` is [queries, keys], before padding is hidden."""
+    lengths = torch.tensor([len(row) for row in rows], device=model.device)
+    longest = max(map(len, rows))
+    tokens = torch.from_numpy(np.stack([np.pad(row, (0, longest - len(row))) for row in rows])).to(model.device)
+    cached = visible.shape[1] - longest
+    real = torch.arange(cached + longest, device=model.device) < cached + lengths[:, None]
+    mask = visible.to(model.device) & real[:, None, None, :]
+    masks = {"full_attention": mask, "linear_attention": None} if model.config.model_type != "llama" else mask
+    output = model(input_ids=tokens.long(), attention_mask=masks, past_key_values=cache, use_cache=cache is not None)
+    hidden: Tensor = output.last_hidden_state[torch.arange(len(rows), device=model.device), lengths - 1]
+    return hidden
+
+
+def visibility(tokens: int, causal: bool, before: int = 0) -> Tensor:
+    """[tokens, before + tokens]: a segment sees all that comes before it, and itself."""
+    everything = torch.ones(tokens, before + tokens, dtype=torch.bool)
+    return everything.tril(before) if causal else everything
+
+
+def state_and_question_visibility(state: int, question: int, causal_state: bool, causal_question: bool) -> Tensor:
+    state_rows = torch.nn.functional.pad(visibility(state, causal_state), (0, question))
+    return torch.cat([state_rows, visibility(question, causal_question, before=state)])
+
+
+class Baseline:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.model = engine, load_reference(engine, engine.platform.dtype)
+        self.readout = engine.family.readout(engine.weights).float()
+
+    @staticmethod
+    def versions() -> dict[str, str | None]:
+        """transformers takes its fast DeltaNet kernels from the last two packages, if they import."""
+        modules = {"transformers": "transformers", "fla-core": "fla.ops.gated_delta_rule", "causal-conv1d": "causal_conv1d"}
+        return {package: _version_if_usable(package, module) for package, module in modules.items()}
+
+    @torch.inference_mode()
+    def respond(self, body: dict[str, Any]) -> dict[str, Any]:
+        prepared = self.engine.family.prepare(Request.parse(body, self.engine.card.max_questions))
+        first = prepared.forest[0]
+        leaves = first.children or prepared.forest
+        hidden = self._read(first if first.children else None, leaves)
+        scores = (torch.stack([hidden[leaf] for leaf in leaves]).float() @ self.readout.T).tolist()
+        reads = [leaf.reads[0] for leaf in leaves]
+        logits = [row[read.first_option :][: read.options] for row, read in zip(scores, reads, strict=True)]
+        return dict(prepared.answers(logits))
+
+    def _read(self, state: Segment | None, leaves: Sequence[Segment]) -> dict[Segment, Tensor]:
+        from transformers import DynamicCache
+
+        causal, before = leaves[0].causal, 0 if state is None else len(state.tokens)
+        if state is not None and len(leaves) == 1:
+            visible = state_and_question_visibility(before, len(leaves[0].tokens), state.causal, causal)
+            return {leaves[0]: last_hidden(self.model, [np.concatenate([state.tokens, leaves[0].tokens])], visible)[0]}
+        cache = None
+        if state is not None:
+            cache = DynamicCache(config=self.model.config)
+            last_hidden(self.model, [state.tokens], visibility(before, state.causal), cache)
+
+        hidden: dict[Segment, Tensor] = {}
+        ordered = sorted(leaves, key=lambda leaf: len(leaf.tokens))
+        for start in range(0, len(ordered), BATCH):
+            batch, fork = ordered[start : start + BATCH], copy.deepcopy(cache)
+            if fork is not None:
+                fork.reorder_cache(torch.zeros(len(batch), dtype=torch.long, device=self.model.device))
+            visible = visibility(len(batch[-1].tokens), causal, before)
+            hidden |= zip(batch, last_hidden(self.model, [leaf.tokens for leaf in batch], visible, fork), strict=True)
+        return hidden
+
+
+def _version_if_usable(package: str, module: str) -> str | None:
+    try:
+        import_module(module)
+    except Exception:  # as broad as transformers' own test
+        return None
+    return metadata.version(package)

@@ -1,0 +1,71 @@
+"""The requests that the suite times. Token counts in the comments are for d3's tokenizer."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, product
+from typing import Any
+
+QUESTION_COUNTS = (1, 16, 64, 255)
+
+# With the prompt's opening, a state block of 276 tokens.
+REPORT = (
+    "Incident {number}, reported by the night supervisor of the north depot. Shortly after two in the morning the "
+    "cold room on the loading side began to warm up, and the alarm did not reach anyone for nearly forty minutes "
+    "because the pager had been left in a van. A driver noticed water under the door and woke the guard. The "
+    "compressor was running but its fan had stopped, and the spare motor on the shelf turned out to be the wrong "
+    "size. Staff moved the dairy and the fish to a rented trailer, which took until dawn, and one packer hurt his "
+    "wrist on a wet ramp. The fruit stayed where it was. Two customers have since refused their deliveries, and a "
+    "third asks for the temperature log before she will pay her invoice. The contractor says that the service "
+    "agreement lapsed in spring and quotes double the usual rate for a weekend visit. The insurer wants photographs "
+    "by Friday. The manager is on leave, and nobody has told the health inspector, who is due next week. The "
+    "supervisor asks whether the remaining stock may be sold, and who can approve the repair while the head office is still closed."
+)
+THINGS = (
+    "alarm pager van driver door guard compressor fan motor shelf staff dairy fish trailer ramp fruit customer "
+    "delivery log invoice contractor agreement rate visit insurer manager inspector supervisor stock repair depot "
+    "water wrist room weekend photograph temperature service budget supplier schedule roof permit freezer meter "
+    "contract payment shipment warranty key phone"
+).split()
+FORMS: tuple[dict[str, Any], ...] = (
+    {"type": "choice", "instructions": "Who should look into the {}?", "criteria": ["site", "finance", "legal"]},
+    {"type": "noul", "instructions": "Does the report say anything about the {}?"},
+    {"type": "noul", "instructions": "Must someone act on the {} by morning?"},
+    {"type": "choice", "instructions": "What is the present condition of the {}?", "criteria": ["good", "bad", "unknown"]},
+    {"type": "noul", "instructions": "Did the {} add to the cost of it?"},
+)
+FIRST_QUESTION = {
+    "type": "choice",
+    "instructions": "Which team should take charge of this incident?",
+    "criteria": {"site": "Buildings and equipment", "finance": "Invoices and claims", "legal": "Contracts and permits"},
+}
+# These questions get one more word, so that the requests have 337, 1,059, 3,351 and 12,630 tokens, like vllm-sr's.
+LONGER = frozenset((*range(1, 9), *range(16, 25), *range(64, 251)))
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    questions: int
+
+    def requests(self, seed: int) -> Iterator[dict[str, Any]]:
+        """Endless. Each has a state of its own, and distinct questions in an order of their own."""
+        generator, questions = random.Random(seed), _questions()[: self.questions]
+        for number in count(generator.randrange(10**7, 9 * 10**7)):
+            generator.shuffle(questions)
+            yield {"state": REPORT.format(number=number), "questions": dict(questions)}
+
+
+def text_workloads(question_counts: list[int] | None) -> list[Workload]:
+    return [Workload(f"text, {n} question{'s' * (n > 1)}", n) for n in question_counts or QUESTION_COUNTS]
+
+
+def _questions() -> list[tuple[str, dict[str, Any]]]:
+    questions = [FIRST_QUESTION]
+    for thing, form in product(THINGS, FORMS):
+        ending = " now?" if len(questions) in LONGER else "?"
+        question = form | {"instructions": form["instructions"].format(thing).replace("?", ending)}
+        if "criteria" in form:
+            question["criteria"] = dict.fromkeys(form["criteria"])
+        questions.append(question)
+    return [(f"q{index}", question) for index, question in enumerate(questions)]

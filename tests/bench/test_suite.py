@@ -1,0 +1,40 @@
+import json
+from itertools import islice, repeat
+
+from oneread import Engine
+from oneread.bench import timing
+from oneread.bench.ceiling import _fused_shapes
+from oneread.bench.suite import run_suite
+from oneread.bench.workloads import Workload
+
+
+def test_every_call_has_a_new_state_and_distinct_questions():
+    requests = list(islice(Workload("text", 255).requests(seed=0), 25))
+    assert len({request["state"] for request in requests}) == 25
+    assert len({json.dumps(question) for question in requests[0]["questions"].values()}) == 255
+
+
+def test_timing_skips_warm_up_and_needs_fewer_slow_calls(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+
+    def take(seconds):
+        clock[0] += seconds
+
+    assert timing.time_calls(take, iter([9, 9, *(n / 1000 for n in range(1, 21))])) == {"calls": 20, "p50_ms": 10.5, "p90_ms": 18.1}
+    assert timing.time_calls(take, repeat(3.0)) == {"calls": 3, "p50_ms": 3000, "p90_ms": 3000}
+
+
+def test_the_ceiling_multiplies_every_weight_once(engine):
+    for kind in set(engine.config.layer_types):
+        matrices = [shape for shape in engine.config.layer_shapes(kind).values() if len(shape) == 2]
+        assert sum(n * k for n, k in _fused_shapes(engine.config, kind)) == sum(n * k for n, k in matrices)
+
+
+def test_results_are_versioned_and_name_their_conditions(tiny):
+    results = json.loads(json.dumps(run_suite(lambda: Engine(tiny, platform="cpu"), [2], baselines=True)))
+    assert (results["format"], results["format_version"]) == ("oneread-bench", 1)
+    assert results["conditions"]["platform"] == "cpu"
+    [row] = results["workloads"]
+    assert set(row["timings"]) == {"engine", "http", "http_outside_engine", "projections", "transformers"}
+    assert {timing["calls"] for timing in row["timings"].values()} == {20}

@@ -1,0 +1,94 @@
+"""A question's probabilities depend on its own prompt alone. Every comparison here is exact."""
+
+import asyncio
+import functools
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from oneread import Engine
+from support import checkpoints
+from support.requests import TICKET, sized, workload
+
+TARGETS = [
+    "cpu",
+    "cpu-unshared",
+    "cpu-chat-bfloat16",
+    pytest.param("d3-turbo", marks=pytest.mark.gpu),
+    pytest.param("d3-edge", marks=pytest.mark.gpu),
+    pytest.param("gpu-chat", marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def start(request, tmp_path_factory):
+    """Starts an engine for the target, with any further settings."""
+    target, folder = request.param, tmp_path_factory.mktemp("bits") / "model"
+    if target.startswith("d3"):
+        checkpoints.write_released_shape(folder, request.getfixturevalue("data"), target, layers=8)
+        return functools.partial(Engine, folder, kernels="triton", load_format="dummy")
+    if target == "gpu-chat":
+        return functools.partial(Engine, checkpoints.write_chat(folder, "llama"), kernels="triton")
+    if target == "cpu-chat-bfloat16":
+        return functools.partial(Engine, checkpoints.write_chat(folder, "llama"), platform="cpu", dtype="bfloat16")
+    mode = "prefix_bidir" if target == "cpu" else "noncausal_full_attention"
+    return functools.partial(Engine, checkpoints.write_d3(folder, attention_mode=mode), platform="cpu")
+
+
+@pytest.fixture(scope="module")
+def engine(start):
+    with start() as engine:
+        yield engine
+
+
+def answers(engine, request):
+    given = engine.system_one(**request)["answers"]
+    assert not any("error" in answer for answer in given.values())
+    return given
+
+
+def test_alone_among_254_siblings_and_in_any_order(engine):
+    request = workload(255) | {"state": TICKET["state"]}
+    together, items = answers(engine, request), list(request["questions"].items())
+    assert len({str(answer) for answer in together.values()}) == 255
+    for name, question in items[::16]:
+        assert answers(engine, request | {"questions": {"renamed": question}})["renamed"] == together[name]
+    random.Random(0).shuffle(items)
+    assert answers(engine, request | {"questions": dict(items)}) == together
+
+
+def test_under_32_concurrent_callers(engine):
+    requests = [workload(1 + seed % 5, seed) | {"state": f"{seed} " * (1 + 3 * seed)} for seed in range(31)]
+    requests.append(workload(100) | {"state": "larger than a slab"})
+    alone = [answers(engine, request) for request in requests]
+    with ThreadPoolExecutor(32) as pool:
+        assert list(pool.map(lambda request: answers(engine, request), requests)) == alone
+
+    async def gather():
+        return await asyncio.gather(*(engine.system_one_async(**request) for request in requests))
+
+    assert [response["answers"] for response in asyncio.run(gather())] == alone
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"enforce_eager": True}, *({"max_num_batched_tokens": rows} for rows in (64, 192, 1024, 8192))],
+    ids=str,
+)
+def test_without_graphs_and_at_any_slab_size(start, engine, settings):
+    requests = [TICKET, workload(16), sized(engine.family, 257, [63, 64, 65, 129, 300])]
+    with start(**settings) as other:
+        assert [answers(other, request) for request in requests] == [answers(engine, request) for request in requests]
+        assert other.card.conditions.fingerprint == engine.card.conditions.fingerprint
+
+
+@pytest.mark.gpu
+def test_nothing_compiles_once_the_engine_is_ready(engine, monkeypatch):
+    import triton
+
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
+    for questions in (1, 2, 3, 5, 17, 40, 90):
+        answers(engine, workload(questions) | {"state": "fan " * questions})
+    assert compiled == []

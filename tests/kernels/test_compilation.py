@@ -1,0 +1,95 @@
+"""Every shipped configuration compiles for its GPU and fits it, at the dimensions of every d3 size and of a Llama."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from oneread.platforms import rocm
+from support.checkpoints import QWEN
+
+MATRIX_KERNELS = {"_gemm", "_attention", "_solve", "_scan"}
+ROW_KERNELS = {"_rms_norm", "_gated_norm", "_rope", "_conv", "_readout"}
+
+
+def qwen(hidden, inner, heads, kv_heads, value_heads):
+    return QWEN | {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    }
+
+
+def llama(hidden, inner, heads, kv_heads):
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_attention_heads": heads}
+    fixed = {"model_type": "llama", "vocab_size": 512, "num_hidden_layers": 2, "max_position_embeddings": 512}
+    return sizes | fixed | {"num_key_value_heads": kv_heads}
+
+
+SHAPES = [
+    qwen(5120, 17408, 24, 4, 48),
+    qwen(4096, 12288, 16, 4, 32),
+    qwen(2560, 9216, 16, 4, 32),
+    qwen(2048, 6144, 8, 2, 16),
+    qwen(1024, 3584, 8, 2, 16),
+    llama(576, 1536, 9, 3),
+    llama(4096, 14336, 32, 8),
+]
+
+
+@functools.cache
+def report(target):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    shapes = SHAPES if target == "gfx942" else SHAPES[:1]
+    command = [sys.executable, "-m", "support.compile_report", target, json.dumps(shapes)]
+    run = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout)
+
+
+@pytest.mark.gfx942
+def test_gfx942_compiles_every_kernel_and_every_gemm_tile():
+    kernels = report("gfx942")["kernels"]
+    assert {kernel["name"] for kernel in kernels} == MATRIX_KERNELS | ROW_KERNELS
+    gemms = [kernel["constants"] for kernel in kernels if kernel["name"] == "_gemm"]
+    assert {(gemm["BM"], gemm["BN"], gemm["EPILOGUE"]) for gemm in gemms} == {
+        (tile.rows, tile.columns, epilogue)
+        for tile in rocm.tiles(304).gemm.candidates
+        for epilogue in ("store", "add", "swiglu")
+    }
+
+
+@pytest.mark.gfx942
+def test_gfx942_kernels_use_one_mfma_shape_spill_nothing_and_fit_lds():
+    for kernel in report("gfx942")["kernels"]:
+        expected = ["v_mfma_f32_16x16x16_bf16"] if kernel["name"] in MATRIX_KERNELS else []
+        if kernel["name"] == "_solve":
+            expected.append("v_mfma_f32_16x16x16_f16")
+        assert kernel["matrix_instructions"] == expected, kernel
+        assert kernel["vgpr_spill_count"] == kernel["private_segment_fixed_size"] == 0, kernel
+        assert kernel["shared_bytes"] <= 65536, kernel
+
+
+@pytest.mark.parametrize(("target", "instruction", "limit"), [("sm_90", "wgmma", 232448), ("sm_86", "mma", 101376)])
+def test_nvidia_kernels_use_tensor_cores_and_fit_shared_memory(target, instruction, limit):
+    for kernel in report(target)["kernels"]:
+        assert kernel["matrix_instructions"] == ([instruction] if kernel["name"] in MATRIX_KERNELS else []), kernel
+        assert kernel["shared_bytes"] <= limit, kernel
+
+
+@pytest.mark.parametrize("target", [pytest.param("gfx942", marks=pytest.mark.gfx942), "sm_90"])
+def test_nothing_compiles_after_warm_up(target):
+    assert report(target)["compiled_after_warm_up"] == 0

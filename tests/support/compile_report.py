@@ -1,0 +1,93 @@
+"""Compiles what an engine's warm-up would compile on a GPU that is not here, and prints a JSON report of it.
+
+A stand-in driver lets Triton specialise each launch exactly as it would for users; nothing is executed. This is a
+program of its own, because Triton cannot both interpret and compile in one process.
+"""
+
+import json
+import re
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from oneread.engine.model.config import DecoderConfig
+from oneread.engine.model.decoder import Decoder, finish
+from oneread.engine.runtime.runner import Runner
+from oneread.platforms import Platform, cuda, rocm
+from oneread.platforms.device import Device
+from oneread.platforms.kernels import triton_kernels
+from support.forests import segment
+
+TARGETS = {
+    "gfx942": (GPUTarget("hip", "gfx942", 64), rocm.tiles(304)),
+    "sm_90": (GPUTarget("cuda", 90, 32), cuda.hopper_tiles(132)),
+    "sm_86": (GPUTarget("cuda", 86, 32), cuda.portable_tiles(84)),
+}
+
+
+class StandInDriver:
+    def __init__(self, target):
+        self.target, self.utils = target, self
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": 2**30}  # the tests judge the size
+
+    def load_binary(self, name, binary, shared, device):
+        return object(), object(), 0, 0, 1024
+
+    def launcher_cls(self, source, metadata):
+        return lambda *arguments: None
+
+
+def compiled_kernels():
+    modules = [module for name, module in sys.modules.items() if name.startswith("oneread.kernels_triton.")]
+    functions = {each for module in modules for each in vars(module).values() if isinstance(each, triton.JITFunction)}
+    return [kernel for each in functions for cache in each.device_caches.values() for kernel in cache[0].values()]
+
+
+def describe(kernel):
+    names = kernel.src.fn.arg_names
+    report = {
+        "name": kernel.name,
+        "constants": {names[path[0]]: value for path, value in kernel.src.constants.items()},
+        "shared_bytes": kernel.metadata.shared,
+    }
+    if assembly := kernel.asm.get("amdgcn"):
+        numbers = dict(re.findall(r"\.(\w+):\s+(\d+)$", assembly, re.MULTILINE))
+        report |= {key: int(numbers[key]) for key in ("vgpr_count", "vgpr_spill_count", "private_segment_fixed_size")}
+        return report | {"matrix_instructions": sorted(set(re.findall(r"v_mfma\w+", assembly)))}
+    return report | {"matrix_instructions": sorted(set(re.findall(r"\b(?:wg)?mma(?=\.mma_async|\.sync)", kernel.asm["ptx"])))}
+
+
+def main(target_name, configs):
+    target, tiles = TARGETS[target_name]
+    triton.runtime.driver.set_active(StandInDriver(target))
+    device = Device(target.backend, target_name, torch.device("cpu"), tiles, 512 if target.backend == "hip" else None)
+    platform, late = Platform(device, torch.bfloat16, triton_kernels(tiles)), 0
+    # Nothing runs, so nothing needs values, and memory that is never touched costs nothing.
+    torch.Tensor.copy_ = lambda self, source, non_blocking=False: self
+    for config in map(DecoderConfig.model_validate, configs):
+        shapes = config.tensor_shapes()
+        readout = torch.empty(255, config.hidden_size)
+        decoder = Decoder(lambda name, shapes=shapes: torch.empty(shapes[name], dtype=torch.bfloat16), readout, config, platform)
+        runner = Runner(decoder, platform, max_rows=4096, graphs=False)
+        ready = len(compiled_kernels())
+        for forest in ([segment(1)], [segment(277, *map(segment, range(1, 256)))], [segment(4097), segment(15)]):
+            finish(runner.run(forest))
+        late += len(compiled_kernels()) - ready
+    print(json.dumps({"kernels": list(map(describe, compiled_kernels())), "compiled_after_warm_up": late}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], json.loads(sys.argv[2]))

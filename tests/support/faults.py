@@ -1,0 +1,19 @@
+"""Faults to plant in the planner, to show that a check can fail."""
+
+import dataclasses
+from contextlib import contextmanager
+from unittest import mock
+
+from oneread.engine.runtime import planner
+from oneread.kernels_torch.tables import HISTORY, NONE
+
+FORKING_FAULTS = {"children start from a zero state": {"slot": NONE}, "children lose the history": {"edges": (NONE,) * HISTORY}}
+
+
+@contextmanager
+def planted(fault):
+    begin = planner._Writer._begin
+    with mock.patch.object(
+        planner._Writer, "_begin", lambda *arguments: dataclasses.replace(begin(*arguments), **FORKING_FAULTS[fault])
+    ):
+        yield

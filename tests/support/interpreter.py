@@ -1,0 +1,33 @@
+"""Teaches Triton 3.6's interpreter bf16, which it otherwise treats as raw 16-bit integers, and numpy 2.4's scalars."""
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+def widen(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return interpreter.TensorHandle(handle.data.view(ml_dtypes.bfloat16).astype(np.float32), tl.float32)
+
+
+def narrow(data):
+    return interpreter.TensorHandle(data.astype(np.float32).astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+
+
+def repair(monkeypatch):
+    """Our kernels only cast to and from bf16, and multiply it in dots."""
+    builder = interpreter.InterpreterBuilder
+    cast, dot, patch_tensor = builder.cast_impl, builder.create_dot, interpreter._patch_lang_tensor
+
+    def cast_with_bf16(self, source, target):
+        return narrow(widen(source).data) if target.scalar == tl.bfloat16 else cast(self, widen(source), target)
+
+    def patch_tensor_with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+
+    monkeypatch.setattr(builder, "cast_impl", cast_with_bf16)
+    monkeypatch.setattr(builder, "create_dot", lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest))
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_with_index)

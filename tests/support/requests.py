@@ -1,0 +1,54 @@
+"""Requests for tests, and ways to read their answers."""
+
+from oneread.bench.workloads import Workload
+from oneread.engine.decisions.request import Request
+
+TICKET = {
+    "state": {"note": "The fan of the compressor stopped, and the cold room is warm.", "hour": 2.5, "site": "Köln"},
+    "questions": {
+        "team": {"type": "choice", "instructions": "Who should act?", "criteria": {"site": "Repairs", "legal": None}},
+        "urgent": {"type": "noul", "instructions": "Must someone act before the morning?"},
+        "harm": {"type": "score", "instructions": "How bad is it?", "criteria": ["none", "some", {"loss": "total"}]},
+    },
+}
+
+
+def workload(questions, seed=0):
+    return next(Workload("test", questions).requests(seed))
+
+
+def prepare(family, request):
+    return family.prepare(Request.parse(request, max_questions=255))
+
+
+def sized(family, state_tokens, question_tokens):
+    """A request whose state block and question blocks have exactly these lengths."""
+    words = ["fan", "door", "water", "fish", "guard", "van", "log"]
+
+    def build(state_words, question_words):
+        def text(count, seed):
+            return "the" + "".join(f" {words[(seed + i * i + i // 5) % len(words)]}" for i in range(count))
+
+        questions = {
+            f"q{i}": {"type": "choice", "instructions": text(count, i), "criteria": dict.fromkeys(words[:4])}
+            for i, count in enumerate(question_words)
+        }
+        return {"state": text(state_words, state_tokens), "questions": questions}
+
+    def lengths(request):
+        parsed = Request.parse(request, max_questions=255)
+        blocks = family.prompt.blocks(parsed.state, parsed.questions, limit=10**6)
+        return len(blocks.state), [len(ids) for ids in blocks.questions.values()]
+
+    state, [question] = lengths(build(0, [0]))
+    request = build(state_tokens - state, [tokens - question for tokens in question_tokens])
+    assert lengths(request) == (state_tokens, list(question_tokens))
+    return request
+
+
+def probabilities(answers):
+    """Every option's probability, question after question."""
+    flat = []
+    for answer in answers.values():
+        flat += [1 - answer["noul"], answer["noul"]] if answer["type"] == "noul" else answer["probabilities"].values()
+    return flat
