@@ -28,7 +28,7 @@ THINGS = (
     "contract payment shipment warranty key phone"
 ).split()
 FORMS: tuple[dict[str, Any], ...] = (
-    {"type": "choice", "instructions": "Who should look into the {}?", "criteria": ["site", "finance", "legal"]},
+    {"type": "choice", "instructions": "Who should check the {}?", "criteria": ["site", "finance", "legal"]},
     {"type": "noul", "instructions": "Does the report say anything about the {}?"},
     {"type": "noul", "instructions": "Must someone act on the {} by morning?"},
     {"type": "choice", "instructions": "What is the present condition of the {}?", "criteria": ["good", "bad", "unknown"]},

@@ -7,7 +7,9 @@ from .rope import KeyValues
 from .tables import NONE, Rows, Span
 
 
-def attention(q: Tensor, memory: KeyValues, gate: Tensor | None, spans: Tensor, rows: Rows[Tensor]) -> Tensor:
+def attention(
+    q: Tensor, memory: KeyValues, gate: Tensor | None, scale: float, spans: Tensor, rows: Rows[Tensor]
+) -> Tensor:
     """q and gate are [rows, heads, dim]. The result has that shape too, and is multiplied by sigmoid(gate)."""
     out = torch.empty_like(q)
     table = [Span(*span) for span in spans.tolist()]
@@ -22,7 +24,7 @@ def attention(q: Tensor, memory: KeyValues, gate: Tensor | None, spans: Tensor, 
         keys, values = (torch.cat([part[:, seen] for seen in visible], 1).float() for part in memory)
 
         # The heads that share a key head are stacked as more rows: [kv heads, group * rows, dim].
-        queries = (q[here].float() * dim**-0.5).transpose(0, 1).reshape(kv_heads, -1, dim)
+        queries = (q[here].float() * scale).transpose(0, 1).reshape(kv_heads, -1, dim)
         scores = (queries @ keys.mT).view(-1, chunk.size, keys.shape[1])
         if causal:  # the last keys are the chunk's own
             scores[..., -chunk.size :] += scores.new_full((chunk.size, chunk.size), -torch.inf).triu(1)

@@ -1,4 +1,4 @@
-"""RMS norms over the last dimension, computed in fp32."""
+"""Norms over the last dimension, computed in fp32."""
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,13 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, rows: Rows
     out = torch.empty_like(x, dtype=dtype)
     for chunk in rows.slices():
         out[chunk] = normalise(x[chunk], gain, eps)
+    return out
+
+
+def layer_norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float, dtype: torch.dtype, rows: Rows[Tensor]) -> Tensor:
+    out = torch.empty_like(x, dtype=dtype)
+    for chunk in rows.slices():
+        out[chunk] = normalise(x[chunk] - x[chunk].mean(-1, keepdim=True), gain, eps) + bias
     return out
 
 

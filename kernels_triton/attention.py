@@ -4,11 +4,13 @@ Key tiles restart at every segment, so a row's sums do not depend on where the p
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..kernels_torch.rope import KeyValues
 from ..kernels_torch.tables import Rows
@@ -17,23 +19,28 @@ from .tiles import AttentionTile
 
 
 def attention(
-    q: Tensor, memory: KeyValues, gate: Tensor | None, spans: Tensor, rows: Rows[Tensor], *, tile: AttentionTile
-) -> Tensor:
+    q: Tensor, memory: KeyValues, gate: Tensor | None, scale: float, spans: Tensor, rows: Rows[Tensor],
+    *, tiles: Sequence[AttentionTile],
+) -> Tensor:  # fmt: skip
     out = torch.empty_like(q)
     _, heads, dim = q.shape
-    group = heads // len(memory.keys)
-    together = math.gcd(group, tile.heads)
-    _attention[(len(rows.chunks), heads // together)](
-        q, *memory, gate, out, spans, rows.chunks, memory.keys.stride(0), 0 if gate is None else gate.stride(0),
-        SCALE=math.log2(math.e) / math.sqrt(dim), HEADS=heads, GROUP=group, TOGETHER=together, DIM=dim, KEYS=tile.keys,
-        **tile.options,
+    kv_heads, capacity, _ = memory.keys.shape
+    tile = next(tile for tile in tiles if heads // kv_heads % tile.heads == 0)
+    descriptors = [
+        TensorDescriptor.from_tensor(part.flatten(0, 1), [tile.keys, dim]) if tile.descriptors else None
+        for part in memory
+    ]
+    _attention[(len(rows.chunks), heads // tile.heads)](
+        q, *memory, *descriptors, gate, out, spans, rows.chunks, capacity, 0 if gate is None else gate.stride(0),
+        SCALE=scale * math.log2(math.e), HEADS=heads, GROUP=heads // kv_heads, TOGETHER=tile.heads, DIM=dim,
+        KEYS=tile.keys, **tile.options,
     )  # fmt: skip
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["capacity"])
 def _attention(
-    q, keys, values, gate, out, spans, chunks, head_stride, gate_stride,
+    q, keys, values, key_tiles, value_tiles, gate, out, spans, chunks, capacity, gate_stride,
     SCALE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, TOGETHER: tl.constexpr, DIM: tl.constexpr,
     KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -41,12 +48,10 @@ def _attention(
     if size == 0:
         return
     start, first_head = start.to(tl.int64), tl.program_id(1) * TOGETHER
-    keys += (first_head // GROUP).to(tl.int64) * head_stride
-    values += (first_head // GROUP).to(tl.int64) * head_stride
 
     # The query tile is the chunk's rows for one head, then the same rows for the next head.
-    lanes = tl.arange(0, TOGETHER * CHUNK)[:, None]
-    rows, columns = lanes % CHUNK, (first_head + lanes // CHUNK) * DIM + tl.arange(0, DIM)[None, :]
+    lanes, dims = tl.arange(0, TOGETHER * CHUNK)[:, None], tl.arange(0, DIM)[None, :]
+    rows, columns = lanes % CHUNK, (first_head + lanes // CHUNK) * DIM + dims
     query = tl.load(q + start * (HEADS * DIM) + (rows * (HEADS * DIM) + columns), rows < size, 0.0)
 
     peak = tl.full((TOGETHER * CHUNK,), float("-inf"), tl.float32)
@@ -55,19 +60,24 @@ def _attention(
     own = span
     while span != NONE:
         key_start, key_count, parent, causal = load_span(spans, span)
+        key_start += first_head // GROUP * capacity
+        span_keys, span_values = keys + key_start.to(tl.int64) * DIM, values + key_start.to(tl.int64) * DIM
         diagonal = (causal != 0) & (span == own)
         key_count = tl.where(diagonal, offset + size, key_count)
         seen = tl.where(diagonal, offset + rows + 1, key_count)  # keys of this span that each row may see
         seen_by_all = tl.where(diagonal, offset, key_count) // KEYS * KEYS
-        span_keys, span_values = keys + key_start.to(tl.int64) * DIM, values + key_start.to(tl.int64) * DIM
         for first in range(0, seen_by_all, KEYS):
-            peak, weight, total = _absorb(
-                query, span_keys, span_values, first, None, None, peak, weight, total, SCALE, KEYS
-            )
+            if key_tiles is None:
+                tile = (first + tl.arange(0, KEYS))[:, None] * DIM + dims
+                key, value = tl.load(span_keys + tile), tl.load(span_values + tile)
+            else:
+                key, value = key_tiles.load([key_start + first, 0]), value_tiles.load([key_start + first, 0])
+            peak, weight, total = _absorb(tl.dot(query, key.T), value, peak, weight, total, SCALE)
         for first in tl.range(seen_by_all, key_count, KEYS, num_stages=1):
-            peak, weight, total = _absorb(
-                query, span_keys, span_values, first, key_count, seen, peak, weight, total, SCALE, KEYS
-            )
+            index = first + tl.arange(0, KEYS)
+            tile = tl.minimum(index, key_count - 1)[:, None] * DIM + dims  # keys past the end repeat the last one
+            scores = tl.where(index[None, :] < seen, tl.dot(query, tl.load(span_keys + tile).T), float("-inf"))
+            peak, weight, total = _absorb(scores, tl.load(span_values + tile), peak, weight, total, SCALE)
         span = parent
 
     total *= (1.0 / weight)[:, None]
@@ -78,18 +88,9 @@ def _attention(
 
 
 @triton.jit
-def _absorb(query, keys, values, first, key_count, seen, peak, weight, total, SCALE: tl.constexpr, KEYS: tl.constexpr):
-    """Fold one tile of keys into the running softmax. `seen` is None for a tile that every row sees whole."""
-    DIM: tl.constexpr = query.shape[1]
-    index = first + tl.arange(0, KEYS)
-    if seen is None:
-        tile = index[:, None] * DIM + tl.arange(0, DIM)[None, :]
-    else:  # keys past the end repeat the last one, and are masked below
-        tile = tl.minimum(index, key_count - 1)[:, None] * DIM + tl.arange(0, DIM)[None, :]
-    scores = tl.dot(query, tl.load(keys + tile).T) * SCALE
-    if seen is not None:
-        scores = tl.where(index[None, :] < seen, scores, float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    shares, kept = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    total = tl.dot(shares.to(query.dtype), tl.load(values + tile), total * kept[:, None])
+def _absorb(scores, value, peak, weight, total, SCALE: tl.constexpr):
+    """Fold one tile of keys into the running softmax."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+    shares, kept = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
+    total = tl.dot(shares.to(value.dtype), value, total * kept[:, None])
     return new_peak, weight * kept + tl.sum(shares, 1), total

@@ -1,5 +1,7 @@
 """A batch-invariant GEMM: every output is one fp32 sum over K, in order, whatever the tile."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,25 +11,38 @@ from ..kernels_torch.tables import Rows
 from .tiles import GemmTiles
 
 GROUP = tl.constexpr(12)  # most row tiles that run side by side, to share weight tiles in L2
+GELU_SLOPE = tl.constexpr(math.sqrt(8 / math.pi))
 
 
-def linear(x: Tensor, weight: Tensor, rows: Rows[Tensor], *, tiles: GemmTiles) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, rows: Rows[Tensor], *, tiles: GemmTiles) -> Tensor:
     out = x.new_empty(len(x), len(weight))
-    _launch(x, weight, out, rows, "store", tiles)
+    _launch(x, weight, bias, out, rows, "store", tiles)
     return out
 
 
-def linear_add(x: Tensor, weight: Tensor, residual: Tensor, rows: Rows[Tensor], *, tiles: GemmTiles) -> None:
-    _launch(x, weight, residual, rows, "add", tiles)
+def linear_add(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor, rows: Rows[Tensor], *, tiles: GemmTiles
+) -> None:
+    _launch(x, weight, bias, residual, rows, "add", tiles)
 
 
 def linear_swiglu(x: Tensor, weight: Tensor, rows: Rows[Tensor], *, tiles: GemmTiles) -> Tensor:
     out = x.new_empty(len(x), len(weight) // 2)
-    _launch(x, weight, out, rows, "swiglu", tiles)
+    _launch(x, weight, None, out, rows, "swiglu", tiles)
     return out
 
 
-def _launch(x: Tensor, weight: Tensor, out: Tensor, rows: Rows[Tensor], epilogue: str, tiles: GemmTiles) -> None:
+def linear_gelu(
+    x: Tensor, weight: Tensor, bias: Tensor | None, exact: bool, rows: Rows[Tensor], *, tiles: GemmTiles
+) -> Tensor:
+    out = x.new_empty(len(x), len(weight))
+    _launch(x, weight, bias, out, rows, "gelu_erf" if exact else "gelu_tanh", tiles)
+    return out
+
+
+def _launch(
+    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, rows: Rows[Tensor], epilogue: str, tiles: GemmTiles
+) -> None:
     columns, depth = weight.shape
     tile = tiles.choose(len(x), columns)
     operands = (x, weight)
@@ -38,7 +53,7 @@ def _launch(x: Tensor, weight: Tensor, out: Tensor, rows: Rows[Tensor], epilogue
         )
     grid = (triton.cdiv(len(x), tile.rows) * triton.cdiv(columns, tile.columns),)
     _gemm[grid](
-        *operands, out, rows.count, columns, depth, x.stride(0), weight.stride(0), out.stride(0),
+        *operands, bias, out, rows.count, columns, depth, x.stride(0), weight.stride(0), out.stride(0),
         BM=tile.rows, BN=tile.columns, BK=tile.depth, DIES=tiles.dies, DESCRIPTORS=tiles.descriptors,
         EPILOGUE=epilogue, **tile.options,
     )  # fmt: skip
@@ -46,7 +61,7 @@ def _launch(x: Tensor, weight: Tensor, out: Tensor, rows: Rows[Tensor], epilogue
 
 @triton.jit
 def _gemm(
-    x, weight, out, row_count, N, K, x_stride, weight_stride, out_stride,
+    x, weight, bias, out, row_count, N, K, x_stride, weight_stride, out_stride,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DIES: tl.constexpr, DESCRIPTORS: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ):  # fmt: skip
@@ -74,11 +89,11 @@ def _gemm(
     out += first_row.to(tl.int64) * out_stride
     if EPILOGUE == "swiglu":
         gate, up = tl.split(tl.reshape(total, (BM, BN // 2, 2)))
-        _write(out, out_stride, gate * tl.sigmoid(gate) * up, M - first_row, n * (BN // 2), N // 16 * 8, False)
+        _write(out, out_stride, gate * tl.sigmoid(gate) * up, None, M - first_row, n * (BN // 2), N // 16 * 8, EPILOGUE)
     else:  # in halves, so that the residual's tile fits in registers beside the sums
         left, right = tl.split(tl.permute(tl.reshape(total, (BM, 2, BN // 2)), (0, 2, 1)))
-        _write(out, out_stride, left, M - first_row, first_column, N, EPILOGUE == "add")
-        _write(out, out_stride, right, M - first_row, first_column + BN // 2, N, EPILOGUE == "add")
+        _write(out, out_stride, left, bias, M - first_row, first_column, N, EPILOGUE)
+        _write(out, out_stride, right, bias, M - first_row, first_column + BN // 2, N, EPILOGUE)
 
 
 @triton.jit
@@ -94,9 +109,15 @@ def _place(program, row_tiles, column_tiles, DIES: tl.constexpr):
 
 
 @triton.jit
-def _write(out, stride, tile, row_limit, first_column, column_limit, ADD: tl.constexpr):
+def _write(out, stride, tile, bias, row_limit, first_column, column_limit, EPILOGUE: tl.constexpr):
     rows, columns = tl.arange(0, tile.shape[0])[:, None], first_column + tl.arange(0, tile.shape[1])[None, :]
     target, live = out + (rows * stride + columns), (rows < row_limit) & (columns < column_limit)
-    if ADD:
+    if bias is not None:
+        tile += tl.load(bias + columns, columns < column_limit)
+    if EPILOGUE == "add":
         tile += tl.load(target, live)
+    elif EPILOGUE == "gelu_erf":
+        tile *= 0.5 + 0.5 * tl.erf(tile * 0.5**0.5)
+    elif EPILOGUE == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2 y)
+        tile *= tl.sigmoid(GELU_SLOPE * (tile + 0.044715 * tile * tile * tile))
     tl.store(target, tile.to(out.dtype.element_ty), live)

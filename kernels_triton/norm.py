@@ -1,4 +1,4 @@
-"""RMS norms, one program to a row."""
+"""Norms, one program to a row."""
 
 import torch
 import triton
@@ -12,7 +12,16 @@ from .tiles import Launch
 def rms_norm(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, rows: Rows[Tensor], *, launch: Launch) -> Tensor:
     out = torch.empty_like(x, dtype=dtype)
     width = x.shape[1]
-    _rms_norm[(len(x),)](x, gain, out, rows.count, eps, width, triton.next_power_of_2(width), **launch.options)
+    _norm[(len(x),)](x, gain, None, out, rows.count, eps, width, triton.next_power_of_2(width), **launch.options)
+    return out
+
+
+def layer_norm(
+    x: Tensor, gain: Tensor, bias: Tensor, eps: float, dtype: torch.dtype, rows: Rows[Tensor], *, launch: Launch
+) -> Tensor:
+    out = torch.empty_like(x, dtype=dtype)
+    width = x.shape[1]
+    _norm[(len(x),)](x, gain, bias, out, rows.count, eps, width, triton.next_power_of_2(width), **launch.options)
     return out
 
 
@@ -26,15 +35,20 @@ def gated_norm(x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Ten
 
 
 @triton.jit
-def _rms_norm(x, gain, out, row_count, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _norm(x, gain, bias, out, row_count, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """A layer norm if there is a bias, and otherwise an RMS norm."""
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(row_count):
         return
     columns = tl.arange(0, BLOCK)
     live = columns < WIDTH
     values = tl.load(x + row * WIDTH + columns, live, 0.0)
-    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + row * WIDTH + columns, (values * tl.load(gain + columns, live)).to(out.dtype.element_ty), live)
+    if bias is not None:
+        values = tl.where(live, values - tl.sum(values) / WIDTH, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * tl.load(gain + columns, live)
+    if bias is not None:
+        values += tl.load(bias + columns, live)
+    tl.store(out + row * WIDTH + columns, values.to(out.dtype.element_ty), live)
 
 
 @triton.jit

@@ -44,7 +44,8 @@ class GemmTiles:
 @dataclass(frozen=True, kw_only=True)
 class AttentionTile(Launch):
     keys: int  # sets the order of sums, so it never depends on the batch
-    heads: int = 1  # query heads of one key head that a program takes together, where they divide evenly
+    heads: int = 1  # query heads of one key head that a program takes together
+    descriptors: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +56,7 @@ class ScanTile(Launch):
 @dataclass(frozen=True, kw_only=True)
 class Tiles:
     gemm: GemmTiles
-    attention: AttentionTile
+    attention: tuple[AttentionTile, ...]  # a model gets the first whose heads divide its group
     solve: Launch
     scan: ScanTile
     rowwise: Launch  # norms, RoPE, the convolution and the readout

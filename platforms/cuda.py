@@ -39,7 +39,10 @@ def hopper_tiles(processors: int) -> Tiles:
     )
     return Tiles(
         gemm=GemmTiles(candidates=gemm, processors=processors, descriptors=True),
-        attention=AttentionTile(keys=64, heads=2, warps=8, stages=2),
+        attention=(
+            AttentionTile(keys=64, heads=2, warps=8, stages=2, descriptors=True),
+            AttentionTile(keys=64, warps=4, stages=2, descriptors=True),
+        ),
         solve=Launch(warps=4),
         scan=ScanTile(values=64, warps=4),
         rowwise=Launch(warps=4),
@@ -55,7 +58,7 @@ def portable_tiles(processors: int) -> Tiles:
     )
     return Tiles(
         gemm=GemmTiles(candidates=gemm, processors=processors),
-        attention=AttentionTile(keys=32, warps=8),
+        attention=(AttentionTile(keys=32, warps=8),),
         solve=Launch(warps=4),
         scan=ScanTile(values=32, warps=4),
         rowwise=Launch(warps=4),

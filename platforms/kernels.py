@@ -17,13 +17,15 @@ from ..kernels_triton.tiles import Tiles
 
 @dataclass(frozen=True)
 class Kernels:
-    linear: Callable[[Tensor, Tensor, Rows[Tensor]], Tensor]
-    linear_add: Callable[[Tensor, Tensor, Tensor, Rows[Tensor]], None]
+    linear: Callable[[Tensor, Tensor, Tensor | None, Rows[Tensor]], Tensor]
+    linear_add: Callable[[Tensor, Tensor, Tensor | None, Tensor, Rows[Tensor]], None]
     linear_swiglu: Callable[[Tensor, Tensor, Rows[Tensor]], Tensor]
+    linear_gelu: Callable[[Tensor, Tensor, Tensor | None, bool, Rows[Tensor]], Tensor]
+    layer_norm: Callable[[Tensor, Tensor, Tensor, float, torch.dtype, Rows[Tensor]], Tensor]
     rms_norm: Callable[[Tensor, Tensor, float, torch.dtype, Rows[Tensor]], Tensor]
     gated_norm: Callable[[Tensor, Tensor, Tensor, float, Rows[Tensor]], Tensor]
     rope: Callable[[Tensor, Tensor, Tensor, HeadNorm | None, Rotary, KeyValues, Slab[Tensor]], Tensor]
-    attention: Callable[[Tensor, KeyValues, Tensor | None, Tensor, Rows[Tensor]], Tensor]
+    attention: Callable[[Tensor, KeyValues, Tensor | None, float, Tensor, Rows[Tensor]], Tensor]
     conv: Callable[[Tensor, Tensor, Tensor, int, Slab[Tensor]], Tensor]
     delta_rule: Callable[[Tensor, Tensor, Tensor, Gates, Tensor, Slab[Tensor]], Tensor]
     readout: Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -40,6 +42,8 @@ def torch_kernels() -> Kernels:
         linear=linear.linear,
         linear_add=linear.linear_add,
         linear_swiglu=linear.linear_swiglu,
+        linear_gelu=linear.linear_gelu,
+        layer_norm=norm.layer_norm,
         rms_norm=norm.rms_norm,
         gated_norm=norm.gated_norm,
         rope=rope.rope,
@@ -62,10 +66,12 @@ def triton_kernels(tiles: Tiles) -> Kernels:
         linear=partial(linear.linear, tiles=tiles.gemm),
         linear_add=partial(linear.linear_add, tiles=tiles.gemm),
         linear_swiglu=partial(linear.linear_swiglu, tiles=tiles.gemm),
+        linear_gelu=partial(linear.linear_gelu, tiles=tiles.gemm),
+        layer_norm=partial(norm.layer_norm, launch=tiles.rowwise),
         rms_norm=partial(norm.rms_norm, launch=tiles.rowwise),
         gated_norm=partial(norm.gated_norm, launch=tiles.rowwise),
         rope=partial(rope.rope, launch=tiles.rowwise),
-        attention=partial(attention.attention, tile=tiles.attention),
+        attention=partial(attention.attention, tiles=tiles.attention),
         conv=partial(conv.conv, launch=tiles.rowwise),
         delta_rule=partial(delta_rule.delta_rule, solve=tiles.solve, scan=tiles.scan),
         readout=partial(readout.readout, launch=tiles.rowwise),

@@ -44,7 +44,7 @@ def tiles(processors: int) -> Tiles:
     )
     return Tiles(
         gemm=GemmTiles(candidates=gemm, processors=processors, dies=max(1, processors // CUS_PER_DIE)),
-        attention=AttentionTile(keys=32, warps=4, backend=MFMA),
+        attention=(AttentionTile(keys=32, warps=4, backend=MFMA),),
         solve=Launch(warps=4, backend=MFMA),
         scan=ScanTile(values=32, warps=4, backend=MFMA),
         rowwise=Launch(warps=4),

@@ -14,17 +14,21 @@ def norm_gain(weight: Tensor, config: DecoderConfig) -> Tensor:
 
 
 class Linear:
-    def __init__(self, weight: Tensor, platform: Platform) -> None:
+    def __init__(self, weight: Tensor, platform: Platform, bias: Tensor | None = None) -> None:
         self.weight, self.kernels = platform.pack(weight), platform.kernels
+        self.bias = None if bias is None else bias.float()
 
     def __call__(self, x: Tensor, rows: Rows[Tensor]) -> Tensor:
-        return self.kernels.linear(x, self.weight, rows)
+        return self.kernels.linear(x, self.weight, self.bias, rows)
 
     def add_to(self, residual: Tensor, x: Tensor, rows: Rows[Tensor]) -> None:
-        self.kernels.linear_add(x, self.weight, residual, rows)
+        self.kernels.linear_add(x, self.weight, self.bias, residual, rows)
 
     def swiglu(self, x: Tensor, rows: Rows[Tensor]) -> Tensor:
         return self.kernels.linear_swiglu(x, self.weight, rows)
+
+    def gelu(self, x: Tensor, rows: Rows[Tensor], exact: bool) -> Tensor:
+        return self.kernels.linear_gelu(x, self.weight, self.bias, exact, rows)
 
 
 class RMSNorm:

@@ -60,7 +60,7 @@ class Attention:
 
     def mix(self, projected: tuple[Tensor, Tensor | None], memory: AttentionMemory, slab: Slab[Tensor]) -> Tensor:
         q, gate = projected
-        return self.kernels.attention(q, memory.key_values, gate, memory.spans, slab.rows).flatten(1)
+        return self.kernels.attention(q, memory.key_values, gate, self.dim**-0.5, memory.spans, slab.rows).flatten(1)
 
 
 class DeltaNetMemory(NamedTuple):

@@ -13,7 +13,7 @@ from oneread.platforms import rocm
 from support.checkpoints import QWEN
 
 MATRIX_KERNELS = {"_gemm", "_attention", "_solve", "_scan"}
-ROW_KERNELS = {"_rms_norm", "_gated_norm", "_rope", "_conv", "_readout"}
+ROW_KERNELS = {"_norm", "_gated_norm", "_rope", "_conv", "_readout"}
 
 
 def qwen(hidden, inner, heads, kv_heads, value_heads):

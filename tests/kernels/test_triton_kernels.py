@@ -65,19 +65,33 @@ def test_every_gemm_tile_is_right(tiles, slab):
     x, weight, residual = activation(slab, 192), random(608, 192) / 14, activation(slab, 608, dtype=torch.float32)
     product = x.float() @ weight.float().T
     for kernels in each_gemm(tiles):
-        assert_rows_close(kernels.linear(x, weight, slab.rows), product, slab.rows)
+        assert_rows_close(kernels.linear(x, weight, None, slab.rows), product, slab.rows)
         swiglu = REFERENCE.linear_swiglu(x.float(), weight.float(), slab.rows)
         assert_rows_close(kernels.linear_swiglu(x, weight, slab.rows), swiglu, slab.rows)
         total = residual.nan_to_num(7.0)
-        kernels.linear_add(x, weight, total, slab.rows)
+        kernels.linear_add(x, weight, None, total, slab.rows)
         assert_rows_close(total, residual + product, slab.rows, tolerance=1e-5)
         assert (total[int(slab.rows.count) :] == 7).all()
+
+
+def test_bias_and_both_gelus(kernels, slab):
+    x, weight, bias = activation(slab, 192), random(320, 192) / 14, random(320, dtype=torch.float32)
+    product, total = x.float() @ weight.float().T + bias, torch.zeros(len(x), 320, device=DEVICE)
+    assert_rows_close(kernels.linear(x, weight, bias, slab.rows), product, slab.rows)
+    kernels.linear_add(x, weight, bias, total, slab.rows)
+    assert_rows_close(total, product, slab.rows, tolerance=1e-5)
+    for exact, approximate in ((True, "none"), (False, "tanh")):
+        for shift in (0, -3):  # the two differ by more than a rounding only in the tail
+            scale = 0.125 if shift else 1
+            expected = F.gelu(product * scale + shift, approximate=approximate)
+            actual = kernels.linear_gelu(x, weight * scale, bias * scale + shift, exact, slab.rows)
+            assert_rows_close(actual, expected, slab.rows)
 
 
 def test_gemm_covers_every_tile_of_a_tall_product(kernels):
     [slab] = tables([segment(3400)], DEVICE, max_rows=4096).slabs
     x, weight = activation(slab, 64), random(272, 64)
-    assert_rows_close(kernels.linear(x, weight, slab.rows), x.float() @ weight.float().T, slab.rows)
+    assert_rows_close(kernels.linear(x, weight, None, slab.rows), x.float() @ weight.float().T, slab.rows)
 
 
 @pytest.mark.gpu
@@ -87,8 +101,8 @@ def test_every_gemm_tile_gives_a_row_the_same_bits_alone_and_in_a_batch(tiles, s
     for kernels in each_gemm(tiles):
         for rows, source, row in ((slab.rows, x, 70), (lone.rows, x[70:134], 0)):
             total = torch.ones(len(source), len(weight), device=DEVICE)
-            kernels.linear_add(source, weight, total, rows)
-            outputs = total, kernels.linear(source, weight, rows), kernels.linear_swiglu(source, weight, rows)
+            kernels.linear_add(source, weight, None, total, rows)
+            outputs = total, kernels.linear(source, weight, None, rows), kernels.linear_swiglu(source, weight, rows)
             results.append(torch.cat([output[row].float() for output in outputs]))
     assert all(torch.equal(result, results[0]) for result in results)
 
@@ -97,13 +111,17 @@ def test_every_gemm_tile_gives_a_row_the_same_bits_alone_and_in_a_batch(tiles, s
 def test_gemm_reaches_past_two_billion_elements(kernels):
     [slab] = tables([segment(32768)], DEVICE, max_rows=32768).slabs
     x, weight = random(32768, 64), random(66048, 64)
-    assert_rows_close(kernels.linear(x, weight, slab.rows)[-64:], x[-64:].float() @ weight.float().T)
+    assert_rows_close(kernels.linear(x, weight, None, slab.rows)[-64:], x[-64:].float() @ weight.float().T)
 
 
 def test_norms(kernels, slab):
     x, gain = activation(slab, 576, dtype=torch.float32), random(576, dtype=torch.float32)
     expected = REFERENCE.rms_norm(x, gain, 0.1, torch.float32, slab.rows)
     assert_rows_close(kernels.rms_norm(x, gain, 0.1, torch.bfloat16, slab.rows), expected, slab.rows)
+
+    x, bias = x + 2, random(576, dtype=torch.float32)
+    expected = F.layer_norm(x, [576], gain, bias, 0.1)
+    assert_rows_close(kernels.layer_norm(x, gain, bias, 0.1, torch.bfloat16, slab.rows), expected, slab.rows)
 
     x, gate, gain = activation(slab, 3, 128), activation(slab, 5, 128)[:, 2:], gain[:128]
     expected = REFERENCE.gated_norm(x.float(), gate, gain, 0.1, slab.rows)
@@ -125,7 +143,7 @@ def test_rope(kernels, dim, normed):
     torch.testing.assert_close(ours.values, theirs.values, equal_nan=True, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "gated"), [(4, 2, 256, True), (3, 1, 64, False)])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "gated"), [(4, 2, 256, True), (3, 1, 64, False), (2, 2, 128, False)])
 def test_attention(kernels, heads, kv_heads, dim, gated):
     batch = tables(FOREST, DEVICE, max_rows=128)
     memory = KeyValues(*random(2, kv_heads, batch.row_capacity, dim))
@@ -133,8 +151,8 @@ def test_attention(kernels, heads, kv_heads, dim, gated):
         part[:, sum(tree.size.rows for tree in FOREST) :] = torch.nan
     for slab in batch.slabs:
         q, gate = activation(slab, heads, dim) * 2, activation(slab, heads + 1, dim)[:, 1:] if gated else None
-        expected = REFERENCE.attention(q.float(), memory, gate, batch.spans, slab.rows)
-        assert_rows_close(kernels.attention(q, memory, gate, batch.spans, slab.rows), expected, slab.rows)
+        expected = REFERENCE.attention(q.float(), memory, gate, 0.9 * dim**-0.5, batch.spans, slab.rows)
+        assert_rows_close(kernels.attention(q, memory, gate, 0.9 * dim**-0.5, batch.spans, slab.rows), expected, slab.rows)
 
 
 def test_conv(kernels):
