@@ -65,7 +65,11 @@ class Baseline:
     @staticmethod
     def versions() -> dict[str, str | None]:
         """transformers takes its fast DeltaNet kernels from the last two packages, if they import."""
-        modules = {"transformers": "transformers", "fla-core": "fla.ops.gated_delta_rule", "causal-conv1d": "causal_conv1d"}
+        modules = {
+            "transformers": "transformers",
+            "fla-core": "fla.ops.gated_delta_rule",
+            "causal-conv1d": "causal_conv1d",
+        }
         return {package: _version_if_usable(package, module) for package, module in modules.items()}
 
     @torch.inference_mode()

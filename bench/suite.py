@@ -54,7 +54,9 @@ def _time_baselines(engine: Engine, workloads: list[Workload], rows: list[dict[s
     for row in rows:
         row["timings"]["projections"] = time_projections(engine.config, engine.platform, row["tokens"])
     if engine.platform.is_gpu and engine.config.is_qwen and Baseline.versions()["fla-core"] is None:
-        log.warning("fla-core is not installed, so transformers will be slower than it can be. Install the bench extra.")
+        log.warning(
+            "fla-core is not installed, so transformers will be slower than it can be. Install the bench extra."
+        )
     baseline = Baseline(engine)
     for workload, row in zip(workloads, rows, strict=True):
         log.info("Timing transformers: %s", workload.name)

@@ -19,19 +19,24 @@ REPORT = (
     "third asks for the temperature log before she will pay her invoice. The contractor says that the service "
     "agreement lapsed in spring and quotes double the usual rate for a weekend visit. The insurer wants photographs "
     "by Friday. The manager is on leave, and nobody has told the health inspector, who is due next week. The "
-    "supervisor asks whether the remaining stock may be sold, and who can approve the repair while the head office is still closed."
+    "supervisor asks whether the remaining stock may be sold, and who can approve the repair "
+    "while the head office is still closed."
 )
 THINGS = (
     "alarm pager van driver door guard compressor fan motor shelf staff dairy fish trailer ramp fruit customer "
     "delivery log invoice contractor agreement rate visit insurer manager inspector supervisor stock repair depot "
     "water wrist room weekend photograph temperature service budget supplier schedule roof permit freezer meter "
     "contract payment shipment warranty key phone"
-).split()
+).split()  # noqa: SIM905 (as a list, it would take 51 lines)
 FORMS: tuple[dict[str, Any], ...] = (
     {"type": "choice", "instructions": "Who should check the {}?", "criteria": ["site", "finance", "legal"]},
     {"type": "noul", "instructions": "Does the report say anything about the {}?"},
     {"type": "noul", "instructions": "Must someone act on the {} by morning?"},
-    {"type": "choice", "instructions": "What is the present condition of the {}?", "criteria": ["good", "bad", "unknown"]},
+    {
+        "type": "choice",
+        "instructions": "What is the present condition of the {}?",
+        "criteria": ["good", "bad", "unknown"],
+    },
     {"type": "noul", "instructions": "Did the {} add to the cost of it?"},
 )
 FIRST_QUESTION = {

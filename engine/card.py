@@ -81,7 +81,9 @@ class Card:
     def announce(self) -> None:
         conditions = self.conditions
         reading = "once for all questions" if self.reads_state_once else "again for each question"
-        log.info("Model: %s (%s, %s). The state is read %s.", conditions.model, self.family, self.attention_mode, reading)
+        log.info(
+            "Model: %s (%s, %s). The state is read %s.", conditions.model, self.family, self.attention_mode, reading
+        )
         log.info("Platform: %s (%s), %s", conditions.platform, conditions.device, conditions.dtype)
         ops = defaultdict(list)
         for op, source in conditions.kernels.items():
@@ -89,6 +91,8 @@ class Card:
         for source, names in ops.items():
             log.info("Kernels: %s for %s", source, ", ".join(names))
         if not self.calibrated:
-            log.warning("%s is a chat model, not a decision model: its probabilities are uncalibrated.", conditions.model)
+            log.warning(
+                "%s is a chat model, not a decision model: its probabilities are uncalibrated.", conditions.model
+            )
         if conditions.dummy_weights:
             log.warning("The weights are random (load format 'dummy'): the answers mean nothing.")

@@ -6,7 +6,7 @@ from .tables import MAX_OPTIONS
 
 
 def readout(x: Tensor, weight: Tensor, options: Tensor) -> Tensor:
-    """x is [reads, hidden] and weight [codes, hidden], fp32. Returns fp32 [reads, MAX_OPTIONS], filled from the left."""
+    """x is [reads, hidden], weight fp32 [codes, hidden]. Returns fp32 [reads, MAX_OPTIONS], filled from the left."""
     out = weight.new_empty(len(x), MAX_OPTIONS)
     for read, (first, count) in enumerate(options.tolist()):
         out[read, :count] = (weight[first : first + count] * x[read].float()).sum(-1)

@@ -32,7 +32,19 @@ def delta_rule(
     values = min(scan.values, dim)
     for runs in slab.runs:
         _scan[(dim // values, heads, chunks)](
-            q, k, v, inverses, scores, decays, states, out, runs, SCALE=dim**-0.5, VALUES=values, **shape, **scan.options
+            q,
+            k,
+            v,
+            inverses,
+            scores,
+            decays,
+            states,
+            out,
+            runs,
+            SCALE=dim**-0.5,
+            VALUES=values,
+            **shape,
+            **scan.options,
         )
     return out
 

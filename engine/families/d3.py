@@ -36,7 +36,9 @@ class D3:
         self.attention_mode = self.settings.attention_mode
         tokenizer = _load_tokenizer(checkpoint)
         if [tokenizer.template(code) for code in self.settings.codes] != [[id_] for id_ in self.settings.token_ids]:
-            raise StartupError(f"the tokenizer of {checkpoint.name} does not give the codes of its decision_config.json")
+            raise StartupError(
+                f"the tokenizer of {checkpoint.name} does not give the codes of its decision_config.json"
+            )
         self.prompt = Prompt(tokenizer, OPENING, CLOSING, self.settings.codes)
 
     def token_limit(self, long_context: bool) -> int:
@@ -83,5 +85,7 @@ def _load_tokenizer(checkpoint: Checkpoint) -> PromptTokenizer:
     # Some releases list control tokens only here. They take their ids in order.
     listed = checkpoint.json("tokenizer_config.json").get("added_tokens_decoder", {})
     contents = [listed[id_]["content"] for id_ in sorted(listed, key=int)]
-    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in contents if tokenizer.token_to_id(text) is None])
+    tokenizer.add_tokens(
+        [AddedToken(text, normalized=False) for text in contents if tokenizer.token_to_id(text) is None]
+    )
     return PromptTokenizer(tokenizer)

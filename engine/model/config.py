@@ -65,7 +65,10 @@ class DecoderConfig(BaseModel, frozen=True):
     def _consistent(self) -> Self:
         if len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"layer_types lists {len(self.layer_types)} layers of {self.num_hidden_layers}")
-        if self.num_attention_heads % self.num_key_value_heads or self.linear_num_value_heads % self.linear_num_key_heads:
+        if (
+            self.num_attention_heads % self.num_key_value_heads
+            or self.linear_num_value_heads % self.linear_num_key_heads
+        ):
             raise ValueError("the heads must divide evenly among the key heads")
         if self.linear_key_head_dim != self.linear_value_head_dim:
             raise ValueError("linear_key_head_dim and linear_value_head_dim must be equal")

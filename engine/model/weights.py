@@ -39,7 +39,9 @@ def stored_weights(checkpoint: Checkpoint, shapes: Mapping[str, Shape], device: 
     for path in checkpoint.fetch(files):
         with _opened(path) as shard:
             for key in shard.keys():  # noqa: SIM118 (a shard is not iterable)
-                name = READOUT if path.name == READOUT_FILE else key.removeprefix("model.").removeprefix("language_model.")
+                name = (
+                    READOUT if path.name == READOUT_FILE else key.removeprefix("model.").removeprefix("language_model.")
+                )
                 if name in shapes:
                     _check_tensor(f"{key} in {path}", shard.get_slice(key), shapes[name])
                     places[name] = path, key

@@ -48,7 +48,7 @@ class _Piece:
 @dataclass
 class _Draft:
     pieces: list[_Piece] = field(default_factory=list)
-    size: Size = Size()
+    size: Size = field(default_factory=Size)
 
 
 def plan(forest: Sequence[Segment], buckets: Sequence[Size]) -> Plan:

@@ -21,7 +21,11 @@ def test_timing_skips_warm_up_and_needs_fewer_slow_calls(monkeypatch):
     def take(seconds):
         clock[0] += seconds
 
-    assert timing.time_calls(take, iter([9, 9, *(n / 1000 for n in range(1, 21))])) == {"calls": 20, "p50_ms": 10.5, "p90_ms": 18.1}
+    assert timing.time_calls(take, iter([9, 9, *(n / 1000 for n in range(1, 21))])) == {
+        "calls": 20,
+        "p50_ms": 10.5,
+        "p90_ms": 18.1,
+    }
     assert timing.time_calls(take, repeat(3.0)) == {"calls": 3, "p50_ms": 3000, "p90_ms": 3000}
 
 

@@ -28,7 +28,10 @@ def chat_expected(model_name, request, mode="causal"):
     tokenizer, flat = transformers.AutoTokenizer.from_pretrained(model_name), []
     for question in request["questions"].values():
         words = ["No", "Yes"] if question["type"] == "noul" else checkpoints.CODES[: len(question["criteria"])]
-        message = {"role": "user", "content": "".join(reference.user_message(request["state"], question, checkpoints.CODES))}
+        message = {
+            "role": "user",
+            "content": "".join(reference.user_message(request["state"], question, checkpoints.CODES)),
+        }
         prompt = tokenizer.apply_chat_template([message], tokenize=False, add_generation_prompt=True) + "Answer:"
         hidden = reference.final_hidden(model.model, [tokenizer.encode(prompt, add_special_tokens=False)], 0, mode)
         ids = [tokenizer.encode(f" {word}", add_special_tokens=False)[0] for word in words]
@@ -77,7 +80,9 @@ def test_header_and_temperature_table(tmp_path):
         '3. How bad is it?\n   - none\n   - some\n   - {"loss": "total"}\n\n'
     )
     with Engine(folder, platform="cpu") as engine:
-        assert gap(engine, TICKET, d3_expected(folder, TICKET, "prefix_bidir", header=header, temperature=0.5)) < TOLERANCE
+        assert (
+            gap(engine, TICKET, d3_expected(folder, TICKET, "prefix_bidir", header=header, temperature=0.5)) < TOLERANCE
+        )
 
 
 def test_a_model_that_ends_in_a_delta_net_layer(tmp_path):

@@ -129,7 +129,9 @@ def test_benchmark_workloads_have_the_documented_token_counts(families):
 
 
 awkward_text = strategies.lists(
-    strategies.sampled_from([*" \n\r\t.:'\"<|>1aÉ\u0301ที่न्重🙂", "'s", "State", "Question", "  ", "\n\n"]), min_size=1, max_size=8
+    strategies.sampled_from([*" \n\r\t.:'\"<|>1aÉ\u0301ที่न्重🙂", "'s", "State", "Question", "  ", "\n\n"]),
+    min_size=1,
+    max_size=8,
 ).map("".join)
 
 

@@ -143,7 +143,9 @@ def test_rope(kernels, dim, normed):
     torch.testing.assert_close(ours.values, theirs.values, equal_nan=True, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "gated"), [(4, 2, 256, True), (3, 1, 64, False), (2, 2, 128, False)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "gated"), [(4, 2, 256, True), (3, 1, 64, False), (2, 2, 128, False)]
+)
 def test_attention(kernels, heads, kv_heads, dim, gated):
     batch = tables(FOREST, DEVICE, max_rows=128)
     memory = KeyValues(*random(2, kv_heads, batch.row_capacity, dim))
@@ -152,7 +154,9 @@ def test_attention(kernels, heads, kv_heads, dim, gated):
     for slab in batch.slabs:
         q, gate = activation(slab, heads, dim) * 2, activation(slab, heads + 1, dim)[:, 1:] if gated else None
         expected = REFERENCE.attention(q.float(), memory, gate, 0.9 * dim**-0.5, batch.spans, slab.rows)
-        assert_rows_close(kernels.attention(q, memory, gate, 0.9 * dim**-0.5, batch.spans, slab.rows), expected, slab.rows)
+        assert_rows_close(
+            kernels.attention(q, memory, gate, 0.9 * dim**-0.5, batch.spans, slab.rows), expected, slab.rows
+        )
 
 
 def test_conv(kernels):

@@ -67,7 +67,9 @@ def describe(kernel):
         numbers = dict(re.findall(r"\.(\w+):\s+(\d+)$", assembly, re.MULTILINE))
         report |= {key: int(numbers[key]) for key in ("vgpr_count", "vgpr_spill_count", "private_segment_fixed_size")}
         return report | {"matrix_instructions": sorted(set(re.findall(r"v_mfma\w+", assembly)))}
-    return report | {"matrix_instructions": sorted(set(re.findall(r"\b(?:wg)?mma(?=\.mma_async|\.sync)", kernel.asm["ptx"])))}
+    return report | {
+        "matrix_instructions": sorted(set(re.findall(r"\b(?:wg)?mma(?=\.mma_async|\.sync)", kernel.asm["ptx"])))
+    }
 
 
 def main(target_name, configs):
@@ -80,7 +82,9 @@ def main(target_name, configs):
     for config in map(DecoderConfig.model_validate, configs):
         shapes = config.tensor_shapes()
         readout = torch.empty(255, config.hidden_size)
-        decoder = Decoder(lambda name, shapes=shapes: torch.empty(shapes[name], dtype=torch.bfloat16), readout, config, platform)
+        decoder = Decoder(
+            lambda name, shapes=shapes: torch.empty(shapes[name], dtype=torch.bfloat16), readout, config, platform
+        )
         runner = Runner(decoder, platform, max_rows=4096, graphs=False)
         ready = len(compiled_kernels())
         for forest in ([segment(1)], [segment(277, *map(segment, range(1, 256)))], [segment(4097), segment(15)]):

@@ -7,7 +7,10 @@ from unittest import mock
 from oneread.engine.runtime import planner
 from oneread.kernels_torch.tables import HISTORY, NONE
 
-FORKING_FAULTS = {"children start from a zero state": {"slot": NONE}, "children lose the history": {"edges": (NONE,) * HISTORY}}
+FORKING_FAULTS = {
+    "children start from a zero state": {"slot": NONE},
+    "children lose the history": {"edges": (NONE,) * HISTORY},
+}
 
 
 @contextmanager
