@@ -7,6 +7,7 @@ question goes through in one pass with its state.
 import copy
 from collections.abc import Sequence
 from importlib import import_module, metadata
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,8 @@ def last_hidden(model: Any, rows: Sequence[np.ndarray], visible: Tensor, cache: 
     real = torch.arange(cached + longest, device=model.device) < cached + lengths[:, None]
     mask = visible.to(model.device) & real[:, None, None, :]
     masks = {"full_attention": mask, "linear_attention": None} if model.config.model_type != "llama" else mask
-    output = model(input_ids=tokens.long(), attention_mask=masks, past_key_values=cache, use_cache=cache is not None)
+    keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"  # by transformers' age
+    output = model(input_ids=tokens.long(), attention_mask=masks, use_cache=cache is not None, **{keyword: cache})
     hidden: Tensor = output.last_hidden_state[torch.arange(len(rows), device=model.device), lengths - 1]
     return hidden
 

@@ -12,7 +12,7 @@ from .timing import WARM_UP_CALLS, Timing, summarise, time_calls
 
 def time_http(port: int, requests: Iterator[dict[str, Any]]) -> dict[str, Timing]:
     """The round trip, from the body's bytes to the reply's; and the part of it spent outside the engine."""
-    outside = []
+    outside: list[float] = []
 
     def post(body: bytes) -> None:
         started = time.perf_counter()

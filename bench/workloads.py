@@ -27,7 +27,7 @@ THINGS = (
     "delivery log invoice contractor agreement rate visit insurer manager inspector supervisor stock repair depot "
     "water wrist room weekend photograph temperature service budget supplier schedule roof permit freezer meter "
     "contract payment shipment warranty key phone"
-).split()  # noqa: SIM905 (as a list, it would take 51 lines)
+).split()
 FORMS: tuple[dict[str, Any], ...] = (
     {"type": "choice", "instructions": "Who should check the {}?", "criteria": ["site", "finance", "legal"]},
     {"type": "noul", "instructions": "Does the report say anything about the {}?"},

@@ -34,7 +34,7 @@ class PromptTokenizer:
         encoding = self._plain.encode(after + text + rest, add_special_tokens=False)
         ids, boundary = encoding.ids, len(after) + len(text)
         cut = len(ids)
-        while encoding.token_to_chars(cut - 1)[1] > boundary:
+        while (chars := encoding.token_to_chars(cut - 1)) and chars[1] > boundary:
             cut -= 1
         return ids[len(_encode(self._plain, after)) : cut], ids[cut:]
 

@@ -1,0 +1,77 @@
+"""Whatever the forest and the slab size, the tables describe that forest."""
+
+import numpy as np
+from hypothesis import given, settings, strategies
+
+from oneread.engine.runtime.buckets import make_buckets
+from oneread.engine.runtime.forest import walk
+from oneread.engine.runtime.planner import plan
+from oneread.kernels_torch.tables import CHUNK, HISTORY, NONE, Run, Span
+from support.forests import segment
+
+lengths = strategies.sampled_from([1, 2, 3, 63, 64, 65, 130])
+trees = strategies.recursive(
+    lengths.map(segment),
+    lambda inner: strategies.builds(
+        lambda n, children: segment(n, *children), lengths, strategies.lists(inner, max_size=5)
+    ),
+    max_leaves=12,
+)
+any_plan = given(strategies.lists(trees, min_size=1, max_size=4), strategies.sampled_from([64, 192, 1024]))
+quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+
+
+def planned(forest, max_rows):
+    made = plan(forest, make_buckets(max_rows))
+    return made.layout.view(made.tables)
+
+
+@quick
+@any_plan
+def test_segments_are_packed_in_order_on_their_own_chunk_grid(forest, max_rows):
+    batch, order = planned(forest, max_rows), list(walk(forest))
+    tokens = np.concatenate([slab.tokens[: slab.rows.count[0]] for slab in batch.slabs])
+    segments = [each for each, _ in order]
+    assert tokens.tolist() == [token for each in segments for token in each.tokens]
+    spans = [Span(*span) for span in batch.spans[: len(order)].tolist()]
+    assert [span.parent for span in spans] == [segments.index(parent) if parent else NONE for _, parent in order]
+    chunks = [(slab.first_row, chunk) for slab in batch.slabs for chunk in slab.rows.live_chunks()]
+    assert [(first + chunk.start, chunk.size, chunk.offset) for first, chunk in chunks] == [
+        (span.start + offset, min(CHUNK, span.size - offset), offset)
+        for span in spans
+        for offset in range(0, span.size, CHUNK)
+    ]
+    reads = [slab.first_row + row for slab in batch.slabs for row in slab.read_rows[: slab.reads.count[0]]]
+    assert reads == [span.start + span.size - 1 for span, each in zip(spans, segments, strict=True) if each.reads]
+
+
+@quick
+@any_plan
+def test_history_and_states_follow_each_rows_ancestors(forest, max_rows):
+    """Here a DeltaNet state is the list of the rows that it has absorbed."""
+    batch, before, after, row = planned(forest, max_rows), {}, {None: []}, 0
+    for each, parent in walk(forest):
+        after[each] = after[parent]
+        for _ in each.tokens:
+            before[row], after[each], row = after[each], [*after[each], row], row + 1
+    edges = [slab.first_row + row for slab in batch.slabs for row in slab.edge_rows.tolist()]
+    states = {NONE: []}
+    for slab in batch.slabs:
+        for chunk, history in zip(slab.rows.live_chunks(), slab.history.tolist(), strict=False):
+            assert [edges[edge] for edge in history if edge != NONE] == before[slab.first_row + chunk.start][-HISTORY:]
+        for level in slab.runs.tolist():
+            stored = {}  # the runs of one level go side by side, so none sees another's state
+            for run in (Run(*run) for run in level if Run(*run).size):
+                first = slab.first_row + run.start
+                assert states[run.load_slot] == before[first]
+                assert run.store_slot < batch.slot_capacity
+                stored[run.store_slot] = [*before[first], *range(first, first + run.size)]
+            states |= stored | {NONE: []}
+
+
+@quick
+@any_plan
+def test_a_pass_of_one_slab_has_the_layout_of_a_captured_graph(forest, max_rows):
+    buckets = make_buckets(max_rows)
+    layout = plan(forest, buckets).layout
+    assert len(layout.buckets) > 1 or layout == plan([segment(1)], layout.buckets).layout

@@ -1,0 +1,100 @@
+"""The scheduler, on a device that the test steps by hand."""
+
+import queue
+import threading
+
+import pytest
+
+from oneread.engine.runtime.forest import Size
+from oneread.engine.runtime.scheduler import Scheduler
+from support.forests import segment
+
+PATIENCE = 30  # seconds; only a hang takes this long
+
+
+class Device:
+    """A pass takes one step for each hundred tokens. A tree's logit is its length, and a length of 13 fails."""
+
+    def __init__(self):
+        self.steps, self.permits = queue.Queue(), threading.Semaphore(0)
+
+    def run(self, forest):
+        lengths = [len(tree.tokens) for tree in forest]
+        for _ in range(max(1, sum(lengths) // 100)):
+            self.steps.put(lengths)
+            self.permits.acquire()
+            yield
+        if 13 in lengths:
+            raise MemoryError("unlucky")
+        return [[length] for length in lengths]
+
+    def running(self):
+        return self.steps.get(timeout=PATIENCE)
+
+    def then(self, steps):
+        """Finish the step that is running, and return the next few."""
+        return [self.permits.release() or self.running() for _ in range(steps)]
+
+
+@pytest.fixture
+def device():
+    return Device()
+
+
+@pytest.fixture
+def scheduler(device):
+    scheduler = Scheduler(device.run, Size(100, 100, 100), turn_seconds=0)
+    yield scheduler
+    device.permits.release(1000)
+    scheduler.close()
+
+
+def test_a_lone_caller_starts_at_once_and_later_ones_share_a_pass(scheduler, device):
+    futures = [scheduler.submit([segment(1)])]
+    assert device.running() == [1]
+    futures += [scheduler.submit([segment(n)]) for n in (40, 50, 20)]
+    assert device.then(2) == [[40, 50], [20]]
+    device.permits.release()
+    assert [future.result(PATIENCE) for future in futures] == [[[1]], [[40]], [[50]], [[20]]]
+
+
+def test_a_short_request_gets_in_between_the_steps_of_a_long_one(scheduler, device):
+    scheduler.submit([segment(300)])
+    assert device.running() == [300]
+    scheduler.submit([segment(5)])
+    assert device.then(3) == [[5], [300], [300]]
+
+
+def test_a_request_of_many_passes_gives_way_and_keeps_its_order(scheduler, device):
+    many = scheduler.submit([segment(n) for n in (90, 150, 91)])
+    assert device.running() == [90]
+    scheduler.submit([segment(20)])
+    assert device.then(3) == [[150], [20], [91]]
+    device.permits.release()
+    assert many.result(PATIENCE) == [[90], [150], [91]]
+
+
+def test_cancelled_work_is_dropped(scheduler, device):
+    long = scheduler.submit([segment(900)])
+    assert device.running() == [900]
+    short = scheduler.submit([segment(5)])
+    assert long.cancel()
+    assert short.cancel()
+    scheduler.submit([segment(200)])
+    assert device.then(1) == [[200]]
+
+
+def test_a_failed_pass_fails_only_its_own_callers(scheduler, device):
+    device.permits.release(2)
+    with pytest.raises(MemoryError, match="unlucky"):
+        scheduler.submit([segment(13)]).result(PATIENCE)
+    assert scheduler.submit([segment(14)]).result(PATIENCE) == [[14]]
+
+
+def test_closing_answers_what_is_queued_and_refuses_more(scheduler, device):
+    future = scheduler.submit([segment(300)])
+    device.permits.release(3)
+    scheduler.close()
+    assert future.result(0) == [[300]]
+    with pytest.raises(RuntimeError, match="closed"):
+        scheduler.submit([segment(1)])

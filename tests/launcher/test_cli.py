@@ -1,0 +1,81 @@
+"""The command, as a process."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import pytest
+from rich.console import Console
+
+from oneread.launcher.display import answers_table
+from support.checkpoints import edit_json
+from support.requests import TICKET, probabilities
+
+COMMAND = [sys.executable, "-m", "oneread"]
+
+
+def ask(model, request=TICKET, **environment):
+    return subprocess.run(
+        [*COMMAND, "ask", str(model), "-", "--platform", "cpu"],
+        input=json.dumps(request),
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+    )
+
+
+def assert_one_message(run, cause):
+    assert (run.returncode, run.stdout) == (1, "")
+    assert "Traceback" not in run.stderr
+    [message] = [line for line in run.stderr.splitlines() if line.startswith("oneread: ")]
+    assert cause in message
+
+
+def test_ask_prints_json_and_fails_if_a_question_did(tiny, engine):
+    run = ask(tiny, TICKET | {"questions": TICKET["questions"] | {"bad": {}}})
+    answers = json.loads(run.stdout)["answers"]
+    assert (run.returncode, answers.pop("bad")["error"]) == (1, "invalid_question")
+    assert probabilities(answers) == pytest.approx(probabilities(engine.system_one(**TICKET)["answers"]), abs=1e-5)
+
+
+def test_a_faulty_checkpoint_is_one_message(tiny, tmp_path):
+    edit_json(shutil.copytree(tiny, tmp_path / "model") / "decision_config.json", attention_mode="sideways")
+    assert_one_message(ask(tmp_path / "model"), "attention_mode is 'sideways'")
+
+
+def test_a_bad_request_is_refused_before_the_model_is_looked_for():
+    assert_one_message(ask("./nowhere", {"state": ""}), "questions must map")
+
+
+def test_an_unreachable_hub_is_one_message(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hub = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        run = ask("vllm-sr/d3-lite", HF_ENDPOINT=hub, HF_HUB_CACHE=str(tmp_path), no_proxy="*", NO_PROXY="*")
+    assert_one_message(run, "cannot download vllm-sr/d3-lite")
+
+
+def test_serve_answers_once_it_says_so_and_stops_on_a_signal(tiny):
+    with subprocess.Popen(
+        [*COMMAND, "serve", tiny, "--platform", "cpu", "--port", "0"], stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            url = next(found[1] for line in server.stderr if (found := re.match(r"Serving on (\S+)", line)))
+            assert httpx.post(f"{url}/v1/systemone", json=TICKET, trust_env=False, timeout=60).status_code == 200
+            server.send_signal(signal.SIGINT)
+            assert "Traceback" not in server.communicate(timeout=60)[1]
+        finally:
+            server.kill()
+
+
+def test_the_table_shows_a_callers_text_literally(engine):
+    console = Console(width=200, record=True)
+    questions = TICKET["questions"] | {"[red]\x1b[2J": {"type": "noul"}}
+    console.print(answers_table(engine.system_one(state="", questions=questions)))
+    assert r"[red]\x1b[2J" in console.export_text()

@@ -1,0 +1,60 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from oneread import StartupError
+from oneread.platforms import select_platform
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Pretends to a build of torch, and to the GPU that it sees."""
+
+    def pretend(hip=None, cuda=None, **gpu):
+        monkeypatch.setattr(torch.version, "hip", hip)
+        monkeypatch.setattr(torch.version, "cuda", cuda)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpu))
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="a GPU", **gpu))
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("build", "platform", "advice"),
+    [
+        ({}, "rocm", "needs a ROCm build of torch"),
+        ({"cuda": "13.0", "major": 9}, "rocm", "needs a ROCm build of torch"),
+        ({"hip": "7.0"}, "rocm", "amdgpu driver"),
+        ({}, "cuda", "needs a CUDA build of torch"),
+        ({"cuda": "13.0"}, "cuda", "driver for CUDA 13.0"),
+    ],
+)
+def test_an_absent_platform_says_what_to_install(machine, build, platform, advice):
+    machine(**build)
+    with pytest.raises(StartupError, match=advice):
+        select_platform(platform, "auto", "auto")
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        ({}, ("cpu", torch.float32, {"torch"})),
+        ({"hip": "7.0", "gcnArchName": "gfx942", "multi_processor_count": 304}, ("rocm", torch.bfloat16, {"triton"})),
+        ({"cuda": "13.0", "major": 9, "multi_processor_count": 132}, ("cuda", torch.bfloat16, {"triton"})),
+    ],
+)
+def test_auto_takes_the_gpu_and_its_kernels(machine, build, expected):
+    if build:
+        pytest.importorskip("triton")
+    machine(**build)
+    platform = select_platform("auto", "auto", "auto")
+    assert (platform.device.platform, platform.dtype, set(platform.kernels.sources().values())) == expected
+
+
+@pytest.mark.parametrize(("major", "dtype"), [(7, "auto"), (9, "float32")])
+def test_the_slow_kernels_are_never_a_silent_fallback(machine, major, dtype):
+    machine(cuda="13.0", major=major, multi_processor_count=40)
+    with pytest.raises(StartupError, match="Pass --kernels torch"):
+        select_platform("auto", "auto", dtype)
