@@ -33,7 +33,8 @@ def test_the_answer_is_the_engines_to_the_bit(client, engine, model):
 
 def test_ids_come_back_as_they_were_sent(client):
     ids = ["<b>\n", "ü🙂", "\ud800"]
-    assert list(ask(client, {"state": "", "questions": dict.fromkeys(ids, {"type": "noul"})}).json()["answers"]) == ids
+    questions = {name: {"type": "noul"} for name in ids}
+    assert list(ask(client, {"state": "", "questions": questions}).json()["answers"]) == ids
 
 
 def test_a_malformed_question_fails_the_request_and_not_the_next(client):
