@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.decisions.request import Request
 from ..engine.engine import Engine
 from ..engine.runtime.forest import Segment
 
@@ -25,10 +24,10 @@ def load_reference(engine: Engine, dtype: torch.dtype) -> Any:
     """transformers' own decoder, holding the engine's weights."""
     from transformers import AutoConfig, AutoModel
 
-    config = AutoConfig.from_pretrained(engine.checkpoint.folder, trust_remote_code=False).get_text_config()
+    config = AutoConfig.from_pretrained(engine.model.checkpoint.folder, trust_remote_code=False).get_text_config()
     with torch.device("meta"):
         model = AutoModel.from_config(config, trust_remote_code=False)
-    model.load_state_dict({name: engine.weights(name).to(dtype) for name in model.state_dict()}, assign=True)
+    model.load_state_dict({name: engine.model.weights(name).to(dtype) for name in model.state_dict()}, assign=True)
     model.rotary_emb = type(model.rotary_emb)(config).to(engine.platform.device.place)
     return model.eval().requires_grad_(False)
 
@@ -62,7 +61,7 @@ def state_and_question_visibility(state: int, question: int, causal_state: bool,
 class Baseline:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.model = engine, load_reference(engine, engine.platform.dtype)
-        self.readout = engine.family.readout(engine.weights).float()
+        self.readout = engine.model.family.readout(engine.model.weights).float()
 
     @staticmethod
     def versions() -> dict[str, str | None]:
@@ -76,7 +75,7 @@ class Baseline:
 
     @torch.inference_mode()
     def respond(self, body: dict[str, Any]) -> dict[str, Any]:
-        prepared = self.engine.family.prepare(Request.parse(body, self.engine.card.max_questions))
+        prepared = self.engine.prepare(body).prepared
         first = prepared.forest[0]
         leaves = first.children or prepared.forest
         hidden = self._read(first if first.children else None, leaves)

@@ -7,7 +7,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 from typing import Any
 
-from .timing import WARM_UP_CALLS, Timing, summarise, time_calls
+from .timing import Timing, summarise, time_calls
 
 
 def time_http(port: int, requests: Iterator[dict[str, Any]]) -> dict[str, Timing]:
@@ -26,4 +26,4 @@ def time_http(port: int, requests: Iterator[dict[str, Any]]) -> dict[str, Timing
 
     with closing(HTTPConnection("127.0.0.1", port)) as connection:
         round_trip = time_calls(post, (json.dumps(request).encode() for request in requests))
-    return {"http": round_trip, "http_outside_engine": summarise(outside[WARM_UP_CALLS:])}
+    return {"http": round_trip, "http_outside_engine": summarise(outside[-round_trip["calls"] :])}

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from datetime import date
 from typing import Any
@@ -14,8 +15,8 @@ from ..server.serving import serving_in_background
 from .baseline import Baseline
 from .ceiling import time_projections
 from .over_http import time_http
-from .timing import time_calls
-from .workloads import Workload, text_workloads
+from .timing import time_beside, time_calls
+from .workloads import WORKLOADS, Workload, as_body
 
 FORMAT = "oneread-bench"
 FORMAT_VERSION = 1
@@ -23,8 +24,9 @@ FORMAT_VERSION = 1
 log = logging.getLogger(__name__)
 
 
-def run_suite(start: Callable[[], Engine], question_counts: list[int] | None, baselines: bool) -> dict[str, Any]:
-    started, workloads = time.perf_counter(), text_workloads(question_counts)
+def run_suite(start: Callable[[], Engine], chosen: Sequence[Workload], baselines: bool) -> dict[str, Any]:
+    """With no workload chosen, it runs all that suit the model and the machine."""
+    started = time.perf_counter()
     with start() as engine, serving_in_background(engine) as port:
         results = {
             "format": FORMAT,
@@ -33,31 +35,57 @@ def run_suite(start: Callable[[], Engine], question_counts: list[int] | None, ba
             "conditions": asdict(engine.card.conditions),
             "startup_s": round(time.perf_counter() - started, 1),
         }
+        workloads = chosen or [workload for workload in WORKLOADS if _suits(workload, engine)]
         rows = [_time_engine(engine, port, workload) for workload in workloads]
-        if engine.platform.is_gpu:
-            results["peak_memory_gib"] = round(torch.cuda.max_memory_reserved() / 2**30, 2)
     if baselines:  # the engine is closed by now, so that both fit on one GPU
         results["baseline_versions"] = Baseline.versions()
         _time_baselines(engine, workloads, rows)
     return results | {"workloads": rows}
 
 
+def _suits(workload: Workload, engine: Engine) -> bool:
+    card = engine.card
+    return workload.state == "text" or (
+        engine.platform.is_gpu
+        and {
+            "photo": "image" in card.modalities,
+            "clip": "track" in card.question_types,
+            "log": workload.log_tokens <= min(card.max_long_context_tokens, engine.room.tree_tokens()),
+        }[workload.state]
+    )
+
+
 def _time_engine(engine: Engine, port: int, workload: Workload) -> dict[str, Any]:
+    def ask(request: dict[str, Any]) -> None:
+        engine.system_one(**request)
+
     log.info("Timing oneread: %s", workload.name)
-    tokens = engine.respond(next(workload.requests(seed=0)), strict=True)["usage"]["input_tokens"]
-    timings = {"engine": time_calls(lambda request: engine.system_one(**request), workload.requests(seed=1))}
-    return {"name": workload.name, "tokens": tokens, "timings": timings | time_http(port, workload.requests(seed=2))}
+    tokens = engine.prepare(as_body(next(workload.requests(seed=0))), strict=True).prepared.tokens
+    # Workloads share no seed, so that none finds another's pictures in the cache.
+    requests = workload.requests(seed=zlib.crc32(workload.name.encode()))
+    timings = {"engine": time_calls(ask, requests)}
+    if workload.state == "text":
+        timings |= time_http(port, requests)
+    if workload.is_long:
+        timings["short_beside"] = time_beside(ask, WORKLOADS[0].requests(seed=2), requests)
+    row = {"name": workload.name, "tokens": tokens, "timings": timings}
+    if engine.platform.is_gpu:  # the most so far
+        row["peak_memory_gib"] = round(torch.cuda.max_memory_reserved() / 2**30, 2)
+    return row
 
 
-def _time_baselines(engine: Engine, workloads: list[Workload], rows: list[dict[str, Any]]) -> None:
+def _time_baselines(engine: Engine, workloads: Sequence[Workload], rows: list[dict[str, Any]]) -> None:
+    text = [(workload, row) for workload, row in zip(workloads, rows, strict=True) if workload.state == "text"]
+    if not text:
+        return
     log.info("Timing the projections alone")
-    for row in rows:
-        row["timings"]["projections"] = time_projections(engine.config, engine.platform, row["tokens"])
-    if engine.platform.is_gpu and engine.config.is_qwen and Baseline.versions()["fla-core"] is None:
+    for _, row in text:
+        row["timings"]["projections"] = time_projections(engine.model.config, engine.platform, row["tokens"])
+    if engine.platform.is_gpu and engine.model.config.is_qwen and Baseline.versions()["fla-core"] is None:
         log.warning(
             "fla-core is not installed, so transformers will be slower than it can be. Install the bench extra."
         )
     baseline = Baseline(engine)
-    for workload, row in zip(workloads, rows, strict=True):
+    for workload, row in text:
         log.info("Timing transformers: %s", workload.name)
         row["timings"]["transformers"] = time_calls(baseline.respond, workload.requests(seed=1))

@@ -1,12 +1,12 @@
-"""How every figure is taken: two warm-up calls, then the median and 90th percentile of the timed ones."""
+"""How every figure is taken: warm-up calls, then the median, 90th percentile and longest of the timed ones."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypedDict, TypeVar
 
 import numpy as np
 
-WARM_UP_CALLS = 2
 CALLS = 20
 SLOW_CALLS, SLOW_SECONDS = 3, 2.0  # fewer calls will do when each takes longer than this
 
@@ -17,21 +17,37 @@ class Timing(TypedDict):
     calls: int
     p50_ms: float
     p90_ms: float
+    max_ms: float
 
 
 def time_calls(call: Callable[[Input], object], inputs: Iterator[Input]) -> Timing:
     """`call` must return only when the device has finished."""
-    for _ in range(WARM_UP_CALLS):
+    if _seconds(call, next(inputs)) <= SLOW_SECONDS:  # a quick call is warmed up twice, and a slow one once
         call(next(inputs))
     seconds: list[float] = []
     while len(seconds) < (SLOW_CALLS if seconds and min(seconds) > SLOW_SECONDS else CALLS):
-        argument = next(inputs)
-        started = time.perf_counter()
-        call(argument)
-        seconds.append(time.perf_counter() - started)
+        seconds.append(_seconds(call, next(inputs)))
+    return summarise(seconds)
+
+
+def time_beside(call: Callable[[Input], object], inputs: Iterator[Input], long_inputs: Iterator[Input]) -> Timing:
+    """Time calls, one after another, for as long as another thread's long call is running."""
+    seconds: list[float] = []
+    with ThreadPoolExecutor(1) as other_caller:
+        while len(seconds) < CALLS:
+            long_call = other_caller.submit(call, next(long_inputs))
+            while not long_call.done():
+                seconds.append(_seconds(call, next(inputs)))
+            long_call.result()
     return summarise(seconds)
 
 
 def summarise(seconds: Sequence[float]) -> Timing:
-    p50, p90 = np.percentile(seconds, [50, 90]) * 1e3
-    return Timing(calls=len(seconds), p50_ms=round(float(p50), 3), p90_ms=round(float(p90), 3))
+    p50, p90, longest = (np.percentile(seconds, [50, 90, 100]) * 1e3).round(3).tolist()
+    return Timing(calls=len(seconds), p50_ms=p50, p90_ms=p90, max_ms=longest)
+
+
+def _seconds(call: Callable[[Input], object], argument: Input) -> float:
+    started = time.perf_counter()
+    call(argument)
+    return time.perf_counter() - started

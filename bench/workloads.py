@@ -4,7 +4,9 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, product
-from typing import Any
+from typing import Any, Literal
+
+from . import scenes
 
 QUESTION_COUNTS = (1, 16, 64, 255)
 
@@ -46,23 +48,52 @@ FIRST_QUESTION = {
 }
 # These questions get one more word, so that the requests have 337, 1,059, 3,351 and 12,630 tokens, like vllm-sr's.
 LONGER = frozenset((*range(1, 9), *range(16, 25), *range(64, 251)))
+LOG_FRAME_TOKENS = 117  # of a long request, besides its words
+TRACK_QUESTION = {"type": "track", "instructions": "The delivery van", "rate": 2}
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    questions: int
+    questions: int = 1
+    state: Literal["text", "photo", "log", "clip"] = "text"
+    log_tokens: int = 0  # of the whole request
+    is_long: bool = False  # whether short requests are timed beside it
 
     def requests(self, seed: int) -> Iterator[dict[str, Any]]:
         """Endless. Each has a state of its own, and distinct questions in an order of their own."""
         generator, questions = random.Random(seed), _questions()[: self.questions]
         for number in count(generator.randrange(10**7, 9 * 10**7)):
             generator.shuffle(questions)
-            yield {"state": REPORT.format(number=number), "questions": dict(questions)}
+            yield {"questions": dict(questions)} | self._state(number, generator)
+
+    def _state(self, number: int, generator: random.Random) -> dict[str, Any]:
+        match self.state:
+            case "text":
+                return {"state": REPORT.format(number=number)}
+            case "photo":  # a state block of 1,594 tokens
+                return {"state": "The cold room at the north depot", "images": [scenes.photo(number)]}
+            case "log":
+                words = generator.choices(THINGS, k=self.log_tokens - LOG_FRAME_TOKENS)
+                return {"state": f"Log {number}: {' '.join(words)}", "long_context": True}
+            case "clip":
+                return {"state": "The yard", "videos": [scenes.clip(number)], "questions": {"q": TRACK_QUESTION}}
 
 
-def text_workloads(question_counts: list[int] | None) -> list[Workload]:
-    return [Workload(f"text, {n} question{'s' * (n > 1)}", n) for n in question_counts or QUESTION_COUNTS]
+WORKLOADS = (
+    *(Workload(f"text-{questions}", questions) for questions in QUESTION_COUNTS),
+    Workload("photo-1", 1, "photo"),
+    Workload("photo-255", 255, "photo", is_long=True),
+    Workload("track", state="clip"),
+    Workload("long-26k", state="log", log_tokens=26_000, is_long=True),
+    Workload("long-128k", state="log", log_tokens=131_072, is_long=True),
+)
+
+
+def as_body(request: dict[str, Any]) -> dict[str, Any]:
+    """From the keywords of `Engine.system_one` to a System One body."""
+    fields = {name: value for name, value in request.items() if name != "long_context"}
+    return fields | {"options": {"long_context": request.get("long_context", False)}}
 
 
 def _questions() -> list[tuple[str, dict[str, Any]]]:

@@ -11,9 +11,9 @@ import torch
 
 from ..platforms import Platform
 from ..version import __version__
-from .families.family import Family, shares_state
-from .model.checkpoint import Checkpoint
-from .model.weights import LoadFormat
+from .families.family import SELECTIONS
+from .families.prepared import shares_state
+from .loading import Model
 
 log = logging.getLogger(__name__)
 
@@ -43,24 +43,31 @@ class Card:
     attention_mode: str
     reads_state_once: bool
     calibrated: bool
+    question_types: tuple[str, ...]
+    modalities: tuple[str, ...]
     max_questions: int
+    max_request_tokens: int
     max_input_tokens: int
     max_long_context_tokens: int
 
+    @property
+    def name(self) -> str:
+        return self.conditions.model
+
     @classmethod
-    def of(
-        cls, checkpoint: Checkpoint, family: Family, platform: Platform, load_format: LoadFormat, max_questions: int
-    ) -> "Card":
+    def of(cls, model: Model, platform: Platform, max_questions: int, max_request_tokens: int) -> "Card":
+        checkpoint, family = model.checkpoint, model.family
         kernels, versions = platform.kernels.sources(), {"oneread": __version__, "torch": str(torch.__version__)}
         if "triton" in kernels.values():
             import triton
 
             versions["triton"] = triton.__version__
-        versions["tokenizers"] = metadata.version("tokenizers")
+        readers = ("tokenizers", "pillow", "av") if model.vision else ("tokenizers",)
+        versions |= {package: metadata.version(package) for package in readers}
         conditions = Conditions(
             model=checkpoint.name,
             revision=checkpoint.commit,
-            dummy_weights=load_format == "dummy",
+            dummy_weights=model.dummy,
             platform=platform.device.platform,
             device=platform.device.name,
             dtype=str(platform.dtype).removeprefix("torch."),
@@ -73,7 +80,10 @@ class Card:
             family.attention_mode,
             shares_state(family.attention_mode),
             family.calibrated,
+            family.question_types if model.vision else SELECTIONS,
+            ("text", "image", "video") if model.vision else ("text",),
             max_questions,
+            max_request_tokens,
             family.token_limit(long_context=False),
             family.token_limit(long_context=True),
         )

@@ -5,6 +5,8 @@ import logging
 import os
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -13,23 +15,21 @@ from ..errors import StartupError, check_choice
 from ..kernels_torch.tables import CHUNK
 from ..platforms import DtypeName, KernelsName, PlatformName, select_platform
 from .card import Card
-from .decisions.errors import QuestionError
+from .decisions.errors import RequestError
 from .decisions.request import Request
-from .families import open_family
-from .families.family import Prepared
+from .loading import Model
 from .model.checkpoint import Checkpoint
-from .model.config import DecoderConfig
-from .model.decoder import Decoder, check_fit
-from .model.weights import LoadFormat, dummy_weights, stored_weights, with_progress
-from .runtime.forest import Logits
-from .runtime.runner import Runner
+from .model.weights import LoadFormat
+from .runtime.memory import Room
 from .runtime.scheduler import Scheduler
+from .work import Response, Work, raise_first
 
 MAX_QUESTIONS = 255
+MAX_REQUEST_TOKENS = 524_288
 MAX_NUM_BATCHED_TOKENS = 4096
+MEDIA_WORKERS = 4
+INLINE_READS = 255  # turning more than this into answers would hold up the event loop
 LARGEST_SLAB = 32_768  # keeps each of a slab's buffers under 2 GiB, past which ROCm's Triton compiles anew
-
-Response = dict[str, Any]
 
 log = logging.getLogger(__name__)
 
@@ -50,31 +50,26 @@ class Engine:
         revision: str | None = None,
         load_format: LoadFormat = "auto",
         max_questions: int = MAX_QUESTIONS,
+        max_request_tokens: int = MAX_REQUEST_TOKENS,
         max_num_batched_tokens: int = MAX_NUM_BATCHED_TOKENS,
+        media_workers: int = MEDIA_WORKERS,
         enforce_eager: bool = False,
     ) -> None:
         started = time.monotonic()
-        _check_settings(load_format, max_questions, max_num_batched_tokens)
+        check_choice("load_format", load_format, LoadFormat)
+        _check_counts(max_questions=max_questions, max_request_tokens=max_request_tokens, media_workers=media_workers)
+        _check_slab(max_num_batched_tokens)
         self.platform = select_platform(platform, kernels, dtype)
-        self.checkpoint = Checkpoint.open(model, revision)
-        self.config = self.checkpoint.parse(DecoderConfig, "config.json")
-        check_fit(self.config, self.platform)
-        self.family = open_family(self.checkpoint, self.config)
-        self.card = Card.of(self.checkpoint, self.family, self.platform, load_format, max_questions)
+        self.model = Model.open(Checkpoint.open(model, revision), self.platform, load_format)
+        self.card = Card.of(self.model, self.platform, max_questions, max_request_tokens)
         self.card.announce()
 
-        place, shapes = self.platform.device.place, self.config.tensor_shapes() | self.family.readout_shapes()
-        dummy = load_format == "dummy"
-        self.weights = dummy_weights(shapes, place) if dummy else stored_weights(self.checkpoint, shapes, place)
-        try:
-            readout = self.family.readout(self.weights)
-            with with_progress(self.weights, self.config.tensor_shapes()) as weights:
-                decoder = Decoder(weights, readout, self.config, self.platform)
-            runner = Runner(decoder, self.platform, max_num_batched_tokens, self.platform.is_gpu and not enforce_eager)
-        except torch.OutOfMemoryError as error:
-            raise StartupError(f"{self.checkpoint.name} does not fit in the free memory of the GPU") from error
-        self._scheduler = Scheduler(runner.run, runner.buckets[-1])
-        log.info("Ready in %.1f s, with %d graphs captured.", time.monotonic() - started, len(runner.graphs))
+        runner = self.model.load(self.platform, max_num_batched_tokens, self.platform.is_gpu and not enforce_eager)
+        self.room = Room.measure(runner)
+        self.scheduler = Scheduler(runner.run, runner.buckets[-1])
+        self._decoders = ThreadPoolExecutor(media_workers, "oneread-media")
+        seconds, graphs = time.monotonic() - started, len(runner.graphs)
+        log.info("Ready in %.1f s, with %d graphs and room for %d tokens.", seconds, graphs, self.room.tree_tokens())
 
     def system_one(
         self,
@@ -87,7 +82,7 @@ class Engine:
         long_context: bool = False,
     ) -> Response:
         """A failed question comes back in place of its answer. A bad request raises `RequestError`."""
-        return self.respond(_body(state, questions, images, videos, assets, long_context))
+        return self.respond(_body(state, questions, images, videos, assets, long_context), folder=Path())
 
     async def system_one_async(
         self,
@@ -100,11 +95,12 @@ class Engine:
         long_context: bool = False,
     ) -> Response:
         """`system_one`, awaitable. Cancelling it drops the work that has not yet run."""
-        return await self.respond_async(_body(state, questions, images, videos, assets, long_context))
+        return await self.respond_async(_body(state, questions, images, videos, assets, long_context), folder=Path())
 
     def close(self) -> None:
         """Answer what is queued, then free the model's memory."""
-        self._scheduler.close()
+        self._decoders.shutdown()
+        self.scheduler.close()
         if self.platform.is_gpu:
             torch.cuda.empty_cache()
 
@@ -116,39 +112,44 @@ class Engine:
 
     # The command line and the server use the rest. It is not public.
 
-    def respond(self, body: Any, strict: bool = False) -> Response:
-        """With `strict`, the first failed question raises, before any work if it can."""
-        request, prepared = self._prepare(body, strict)
-        future = self._scheduler.submit(prepared.forest)
+    def respond(self, body: Any, strict: bool = False, folder: Path | None = None) -> Response:
+        work = self.prepare(body, strict, folder)
+        list(self._decoders.map(lambda job: job(), work.prepared.decoding))
+        future = self.scheduler.submit(work.prepared.forest)
         try:
-            return self._response(request, prepared, future.result(), strict)
+            return work.response(future.result())
         finally:
             future.cancel()  # after an interrupt, nobody waits for the rest
 
-    async def respond_async(self, body: Any, strict: bool = False) -> Response:
-        request, prepared = await asyncio.to_thread(self._prepare, body, strict)
-        logits = await asyncio.wrap_future(self._scheduler.submit(prepared.forest))
-        return self._response(request, prepared, logits, strict)
+    async def respond_async(self, body: Any, strict: bool = False, folder: Path | None = None) -> Response:
+        return await self.run(await asyncio.to_thread(self.prepare, body, strict, folder))
 
-    def _prepare(self, body: Any, strict: bool) -> tuple[Request, Prepared]:
-        request = Request.parse(body, self.card.max_questions)
+    def prepare(self, body: Any, strict: bool = False, folder: Path | None = None) -> Work:
+        """Check and tokenise. With `strict`, a failed question raises. Media may be paths only given a `folder`."""
+        request = Request.parse(body, self.card.max_questions, folder).limited_to(self.card.question_types)
+        if request.media and self.model.vision is None:
+            field = next(field for field in ("assets", "images", "videos") if body.get(field))
+            raise RequestError(f"{self.card.name} reads text and JSON only, and the request has {field}", (field,))
         if strict:
-            _raise_first(request.failures)
-        prepared = self.family.prepare(request)
+            raise_first(request.failures)
+        prepared = self.model.family.prepare(request, self.card.max_request_tokens)
         if strict:
-            _raise_first(prepared.failures)
-        return request, prepared
+            raise_first(prepared.failures)
+        self.room.check(prepared.forest)
+        return Work(self.card.name, request, prepared, strict)
 
-    def _response(self, request: Request, prepared: Prepared, logits: Logits, strict: bool) -> Response:
-        outcomes = {**request.failures, **prepared.failures, **dict(prepared.answers(logits))}
-        if strict:
-            _raise_first(outcomes)
-        answers = {}
-        for name, sent_type in request.types.items():
-            outcome = outcomes[name]
-            answers[name] = outcome.in_place(sent_type) if isinstance(outcome, QuestionError) else outcome
-        usage = {"input_tokens": prepared.tokens, "output_tokens": 0}
-        return {"model": self.checkpoint.name, "answers": answers, "usage": usage}
+    async def run(self, work: Work) -> Response:
+        decoding = [self._decoders.submit(job) for job in work.prepared.decoding]
+        try:
+            for job in decoding:
+                await asyncio.wrap_future(job)
+        finally:
+            for job in decoding:
+                job.cancel()
+        logits = await asyncio.wrap_future(self.scheduler.submit(work.prepared.forest))
+        if len(logits) > INLINE_READS:
+            return await asyncio.to_thread(work.response, logits)
+        return work.response(logits)
 
 
 def _body(state: Any, questions: Any, images: Any, videos: Any, assets: Any, long_context: bool) -> dict[str, Any]:
@@ -156,18 +157,12 @@ def _body(state: Any, questions: Any, images: Any, videos: Any, assets: Any, lon
     return {"state": state, "questions": questions, **media, "options": {"long_context": long_context}}
 
 
-def _raise_first(outcomes: Mapping[str, object]) -> None:
-    for name, outcome in outcomes.items():
-        if isinstance(outcome, QuestionError):
-            outcome.location = ("questions", name)
-            raise outcome
+def _check_counts(**counts: int) -> None:
+    for setting, count in counts.items():
+        if count < 1:
+            raise StartupError(f"{setting} must be at least 1, not {count}")
 
 
-def _check_settings(load_format: LoadFormat, max_questions: int, max_num_batched_tokens: int) -> None:
-    check_choice("load_format", load_format, LoadFormat)
-    if max_questions < 1:
-        raise StartupError(f"max_questions must be at least 1, not {max_questions}")
-    if max_num_batched_tokens % CHUNK or not CHUNK <= max_num_batched_tokens <= LARGEST_SLAB:
-        raise StartupError(
-            f"max_num_batched_tokens must be a multiple of {CHUNK} up to {LARGEST_SLAB}, not {max_num_batched_tokens}"
-        )
+def _check_slab(rows: int) -> None:
+    if rows % CHUNK or not CHUNK <= rows <= LARGEST_SLAB:
+        raise StartupError(f"max_num_batched_tokens must be a multiple of {CHUNK} up to {LARGEST_SLAB}, not {rows}")

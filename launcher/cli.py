@@ -10,6 +10,7 @@ import typer
 from rich.console import Console
 
 from ..bench.suite import run_suite
+from ..bench.workloads import WORKLOADS
 from ..engine.decisions.errors import RequestError
 from ..engine.decisions.request import Request
 from ..engine.decisions.values import parse_json
@@ -17,6 +18,8 @@ from ..errors import StartupError
 from ..server import serving
 from .display import answers_table, bench_table
 from .flags import EngineFlags, with_engine_flags
+
+NAMED_WORKLOADS = {workload.name: workload for workload in WORKLOADS}
 
 app = typer.Typer(
     help="Answer typed questions about a state, with a decision model.",
@@ -48,7 +51,7 @@ def ask(
     body = parse_json(file.read())
     Request.parse(body, flags.max_questions)  # refuse a bad file before the model loads
     with flags.start() as engine:
-        response = engine.respond(body)
+        response = engine.respond(body, folder=Path())
     if sys.stdout.isatty():
         Console().print(answers_table(response))
     else:
@@ -61,16 +64,16 @@ def ask(
 @with_engine_flags
 def bench(
     flags: EngineFlags,
-    questions: Annotated[
-        list[int] | None, typer.Option(min=1, max=255, help="Run only these question counts. Repeat the flag for more.")
-    ] = None,
+    workload: Annotated[list[str] | None, typer.Option(help=f"Run only these: {', '.join(NAMED_WORKLOADS)}.")] = None,
     baseline: Annotated[bool, typer.Option(help="Also time transformers, and the projections alone.")] = True,
     out: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the results here, as JSON.")] = None,
 ) -> None:
     """Time the engine on this machine."""
     if out is not None and not out.parent.is_dir():
         raise typer.BadParameter(f"{out.parent} is not a folder", param_hint="--out")
-    results = run_suite(flags.start, questions, baseline)
+    if unknown := set(workload or ()) - set(NAMED_WORKLOADS):
+        raise typer.BadParameter(f"there is no workload {unknown.pop()}", param_hint="--workload")
+    results = run_suite(flags.start, [NAMED_WORKLOADS[name] for name in workload or ()], baseline)
     Console(width=None if sys.stdout.isatty() else 160).print(bench_table(results))
     if out is not None:
         out.write_text(json.dumps(results, indent=2) + "\n")

@@ -24,7 +24,7 @@ def bench_table(results: Mapping[str, Any]) -> Table:
     conditions = results["conditions"]
     weights = "random weights" if conditions["dummy_weights"] else "trained weights"
     title = _literal(f"{conditions['model']} ({weights}), {conditions['dtype']}, {conditions['device']}: p50 / p90 ms")
-    columns = list(results["workloads"][0]["timings"])
+    columns = list(dict.fromkeys(name for workload in results["workloads"] for name in workload["timings"]))
     table = Table("workload", "tokens", *columns, box=box.SIMPLE_HEAD, title=title)
     for workload in results["workloads"]:
         timings = [workload["timings"].get(name) for name in columns]
@@ -38,6 +38,15 @@ def _summary(answer: Mapping[str, Any]) -> tuple[str, str]:
         return answer["error"], answer["message"]
     if answer["type"] == "noul":
         return "yes" if answer["noul"] > 0.5 else "no", f"yes {answer['noul']:.2f}"
+    if answer["type"] == "box":
+        edges = ", ".join(f"{edge} {place:.3f}" for edge, place in answer["box"].items())
+        return f"at {answer['time']} s" if "time" in answer else "box", edges
+    if answer["type"] == "track":
+        seen = [str(moment["time"]) for moment in answer["track"] if moment["visible"] >= 0.5]
+        return (
+            f"visible in {len(seen)} of {len(answer['track'])} moments",
+            f"{seen[0]} s to {seen[-1]} s" if seen else "",
+        )
     ranked = sorted(answer["probabilities"].items(), key=lambda option: -option[1])[:SHOWN_OPTIONS]
     if answer["type"] == "choice":
         return answer["choice"], ", ".join(f"{key} {p:.2f}" for key, p in ranked)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ..engine.engine import MAX_NUM_BATCHED_TOKENS, MAX_QUESTIONS, Engine
+from ..engine.engine import MAX_NUM_BATCHED_TOKENS, MAX_QUESTIONS, MAX_REQUEST_TOKENS, MEDIA_WORKERS, Engine
 from ..engine.model.weights import LoadFormat
 from ..platforms import DtypeName, KernelsName, PlatformName
 
@@ -26,9 +26,11 @@ class EngineFlags:
     revision: Annotated[str | None, _flag("A branch, tag or commit on the hub.")] = None
     load_format: Annotated[LoadFormat, _flag("dummy draws random weights, and downloads none.")] = "auto"
     max_questions: Annotated[int, _flag("Most questions in one request.")] = MAX_QUESTIONS
+    max_request_tokens: Annotated[int, _flag("Most tokens that one request may compute.")] = MAX_REQUEST_TOKENS
     max_num_batched_tokens: Annotated[int, _flag("Most tokens in one graph; more run in steps.")] = (
         MAX_NUM_BATCHED_TOKENS
     )
+    media_workers: Annotated[int, _flag("Threads that decode images and video.")] = MEDIA_WORKERS
     enforce_eager: Annotated[bool, _flag("Capture no graphs.", "--enforce-eager")] = False
 
     def start(self) -> Engine:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -27,6 +28,13 @@ class Platform:
     def compiled(self) -> bool:
         """Whether the kernels compile at first use. They also read their tables on the device, as graphs need."""
         return "torch" not in self.kernels.sources().values()
+
+    def free_memory(self) -> int:
+        """The bytes that this process could still allocate on the device."""
+        if not self.is_gpu:
+            return psutil.virtual_memory().available
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device.place)[0]
 
     def pack(self, weight: Tensor) -> Tensor:
         """A linear layer's [out, in] weight, laid out as this platform's GEMMs want it."""

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 Code = Literal["invalid_request", "invalid_question", "max_length_exceeded", "invalid_model_output"]
+Location = tuple[str | int, ...]
 
 
 class RequestError(ValueError):
@@ -11,7 +12,7 @@ class RequestError(ValueError):
     def __init__(
         self,
         message: str,
-        location: tuple[str, ...] = (),
+        location: Location = (),
         code: Code = "invalid_request",
         reason: str | None = None,
         limit: int | None = None,
@@ -31,11 +32,22 @@ def malformed(message: str, reason: str = "question_malformed") -> QuestionError
     return QuestionError(message, code="invalid_question", reason=reason)
 
 
-def too_long(tokens: int, limit: int, exact: bool = True) -> QuestionError:
+def too_long(tokens: int, limit: int, exact: bool = True, media_tokens: int = 0) -> QuestionError:
+    share = f" ({media_tokens} for images and video)" if media_tokens else ""
     return QuestionError(
-        f"the question prompt has {'' if exact else 'at least '}{tokens} tokens, over the maximum context length of "
-        f"{limit} tokens; nothing was truncated",
+        f"the question prompt has {'' if exact else 'at least '}{tokens} tokens{share}, over the maximum context "
+        f"length of {limit} tokens; nothing was truncated",
         code="max_length_exceeded",
         reason="question_tokens",
+        limit=limit,
+    )
+
+
+def too_much_work(tokens: int, limit: int, exact: bool = True) -> RequestError:
+    return RequestError(
+        f"the request needs {'' if exact else 'at least '}{tokens} tokens in all, over the limit of {limit} for one "
+        "request; nothing was truncated",
+        code="max_length_exceeded",
+        reason="request_tokens",
         limit=limit,
     )

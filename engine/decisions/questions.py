@@ -1,19 +1,21 @@
 """The question types: how each is read from a request, and how its probabilities become an answer."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .boxes import Calibration, locate
 from .errors import QuestionError, malformed
-from .values import as_text
+from .values import NotText, as_text
 
 MAX_OPTIONS = 255
 MAX_LEVELS = 10
-FIELDS = frozenset({"type", "instructions", "criteria"})
+TRACK_RATES = (1, 2)
 DEFAULT_INSTRUCTIONS = "Choose the best matching option."
 
 Answer = dict[str, Any]
+Show = Callable[[Any], str]  # from a caller's value to the prompt's text
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,13 @@ class Choice:
     keys: tuple[str, ...]
 
     @classmethod
-    def parse(cls, instructions: str, criteria: Any) -> "Choice":
+    def parse(cls, instructions: str, criteria: Any, show: Show) -> "Choice":
         if not isinstance(criteria, Mapping) or not 1 <= len(criteria) <= MAX_OPTIONS:
             found = f"; this one has {len(criteria)}" if isinstance(criteria, Mapping) else ""
             raise malformed(f"choice criteria must map 1 to {MAX_OPTIONS} option keys to descriptions{found}")
         if not all(isinstance(key, str) and key for key in criteria):
             raise malformed("choice option keys must be nonempty strings")
-        options = (_text(key) if text is None else f"{_text(key)}: {_text(text)}" for key, text in criteria.items())
+        options = (as_text(key) if text is None else f"{as_text(key)}: {show(text)}" for key, text in criteria.items())
         return cls(instructions, tuple(options), tuple(criteria))
 
     def answer(self, p: Sequence[float]) -> Answer:
@@ -48,12 +50,12 @@ class Noul:
     options: tuple[str, ...]  # false, then true
 
     @classmethod
-    def parse(cls, instructions: str, criteria: Any) -> "Noul":
+    def parse(cls, instructions: str, criteria: Any, show: Show) -> "Noul":
         criteria = {} if criteria is None else criteria
         if not isinstance(criteria, Mapping) or not set(criteria) <= {"false", "true"}:
             raise malformed('noul criteria may only describe "false" and "true"')
-        sides = criteria.get("false") or "No / false", criteria.get("true") or "Yes / true"
-        return cls(instructions, tuple(map(_text, sides)))
+        no, yes = (show(criteria[side]) if criteria.get(side) else None for side in ("false", "true"))
+        return cls(instructions, (no or "No / false", yes or "Yes / true"))
 
     def answer(self, p: Sequence[float]) -> Answer:
         return {"type": "noul", "noul": p[1]}
@@ -66,11 +68,11 @@ class Score:
     levels: tuple[Any, ...]  # as the caller sent them
 
     @classmethod
-    def parse(cls, instructions: str, criteria: Any) -> "Score":
+    def parse(cls, instructions: str, criteria: Any, show: Show) -> "Score":
         if not isinstance(criteria, list | tuple) or not 1 <= len(criteria) <= MAX_LEVELS:
             found = f"; this one has {len(criteria)}" if isinstance(criteria, list | tuple) else ""
             raise malformed(f"score criteria must be an ordered list of 1 to {MAX_LEVELS} levels{found}")
-        options = tuple("" if level is None else _text(level) for level in criteria)
+        options = tuple("" if level is None else show(level) for level in criteria)
         if "" in options or len(set(options)) < len(options):
             raise malformed("score levels must be distinct and nonempty")
         return cls(instructions, options, tuple(criteria))
@@ -88,25 +90,72 @@ class Score:
         }
 
 
-Question = Choice | Noul | Score
+@dataclass(frozen=True)
+class Box:
+    instructions: str
+    at: float | None  # seconds into the video; None for an image
+
+    @classmethod
+    def parse(cls, instructions: str, at: Any, _: Show) -> "Box":
+        if at is not None and (not _is_number(at) or not 0 <= at < math.inf):
+            raise malformed(f"at must be a time in seconds from 0 up, not {at!r:.80}", "at_out_of_range")
+        return cls(instructions, at)
+
+    def answer(self, edges: Sequence[Sequence[float]], calibration: Calibration, time: float | None) -> Answer:
+        return {"type": "box", **locate(edges, calibration)} | ({} if time is None else {"time": round(time, 3)})
 
 
-def parse_question(fields: Any) -> Question:
+@dataclass(frozen=True)
+class Track:
+    instructions: str
+    rate: int  # boxes a second
+
+    @classmethod
+    def parse(cls, instructions: str, rate: Any, _: Show) -> "Track":
+        if rate is not None and (not _is_number(rate) or rate not in TRACK_RATES):
+            raise malformed("rate must be 1 or 2 updates per second")
+        return cls(instructions, int(rate or 1))
+
+    def answer(self, reads: Sequence[Sequence[float]], calibration: Calibration, times: Sequence[float]) -> Answer:
+        """Each moment has five reads: whether the target is visible, then the edges."""
+        moments = [reads[first : first + 5] for first in range(0, len(reads), 5)]
+        track = [
+            {"time": round(time, 3), **locate(edges, calibration), "visible": visible[1]}
+            for time, (visible, *edges) in zip(times, moments, strict=True)
+        ]
+        return {"type": "track", "track": track}
+
+
+Selection = Choice | Noul | Score  # the questions that list options
+Question = Selection | Box | Track
+
+
+def parse_question(fields: Any, show: Show) -> Question:
     if not isinstance(fields, Mapping) or fields.get("type") is None:
         raise malformed("a question is an object with a type")
     kind: type[Question]
     match fields["type"]:
         case "choice":
-            kind = Choice
+            kind, detail = Choice, "criteria"
         case "noul":
-            kind = Noul
+            kind, detail = Noul, "criteria"
         case "score":
-            kind = Score
+            kind, detail = Score, "criteria"
+        case "box":
+            kind, detail = Box, "at"
+        case "track":
+            kind, detail = Track, "rate"
         case other:
-            raise malformed(f"unsupported question type {other!r:.80} (choice, noul or score)")
-    if unknown := [name for name in fields if name not in FIELDS]:
-        raise malformed(f"unknown field {unknown[0]!r:.80}: a question takes type, instructions and criteria")
-    return kind.parse(_text(fields.get("instructions") or DEFAULT_INSTRUCTIONS), fields.get("criteria"))
+            raise malformed(f"unsupported question type {other!r:.80} (choice, noul, score, box or track)")
+    if unknown := [name for name in fields if name not in ("type", "instructions", detail)]:
+        raise malformed(
+            f"unknown field {unknown[0]!r:.80}: a {fields['type']} question takes type, instructions and {detail}"
+        )
+    try:
+        instructions = show(fields["instructions"]) if fields.get("instructions") else DEFAULT_INSTRUCTIONS
+        return kind.parse(instructions, fields.get(detail), show)
+    except NotText as error:
+        raise malformed(f"the question is not text or strict JSON: {error}") from error
 
 
 def softmax(logits: Sequence[float], temperature: float) -> list[float]:
@@ -119,11 +168,8 @@ def softmax(logits: Sequence[float], temperature: float) -> list[float]:
     return [weight / total for weight in weights]
 
 
-def _text(value: Any) -> str:
-    try:
-        return as_text(value)
-    except ValueError as error:
-        raise malformed(f"the question is not text or strict JSON: {error}") from error
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _clamp(value: float) -> float:

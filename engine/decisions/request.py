@@ -1,48 +1,85 @@
 """A checked request, whichever way it arrived."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from .errors import QuestionError, RequestError
-from .questions import Question, parse_question
-from .values import as_text
+from .attachments import Attachments, Medium
+from .errors import QuestionError, RequestError, malformed
+from .questions import Box, Question, Track, parse_question
+from .values import NotText
 
 
 @dataclass(frozen=True)
 class Request:
     state: str  # as the prompt shows it; empty if there is none
-    types: dict[str, Any]  # every question's id, in order, with its type as sent
+    media: Attachments
+    types: dict[str, str | None]  # every question's id, in order, with its type as sent
     questions: dict[str, Question]  # the well-formed ones
     failures: dict[str, QuestionError]  # the rest
     long_context: bool = False
 
     @classmethod
-    def parse(cls, fields: Any, max_questions: int) -> "Request":
-        """From the fields of a System One body. Those that it does not know are ignored."""
+    def parse(cls, fields: Any, max_questions: int, folder: Path | None = None) -> "Request":
+        """From the fields of a System One body; unknown ones are ignored. Media may be paths only given a `folder`."""
         if not isinstance(fields, Mapping):
             raise RequestError("a request is a JSON object with a state and questions")
-        for medium in ("images", "videos", "assets"):
-            if fields.get(medium):
-                raise RequestError(f"this engine reads text and JSON only, and the request has {medium}", (medium,))
-        sent = _sent_questions(fields, max_questions)
-        questions, failures = {}, {}
+        sent, media = _sent_questions(fields, max_questions), Attachments(fields, folder)
+        state, questions, failures = _state(fields, media), {}, {}
         for name, question in sent.items():
             try:
-                questions[name] = parse_question(question)
+                questions[name] = parse_question(question, media.question_text)
             except QuestionError as error:
                 failures[name] = error
-        types = {name: each.get("type") if isinstance(each, Mapping) else None for name, each in sent.items()}
-        return cls(_state(fields), types, questions, failures, _long_context(fields))
+        if not failures:  # a malformed question may be the one that refers to an asset
+            media.check_all_used()
+        types = {name: _sent_type(question) for name, question in sent.items()}
+        return cls(state, media, types, questions, failures, _long_context(fields))
+
+    def limited_to(self, types: Collection[str]) -> "Request":
+        """Fail the questions of any other type."""
+        refused = {
+            name: malformed(f"this model answers {', '.join(types)}, and not {kind}", f"{kind}_unsupported")
+            for name, kind in self.types.items()
+            if name in self.questions and kind not in types
+        }
+        kept = {name: question for name, question in self.questions.items() if name not in refused}
+        return replace(self, questions=kept, failures=self.failures | refused)
+
+    def target(self, question: Box | Track) -> Medium:
+        """The image or video that the question looks in."""
+        _, mentioned = self.media.pieces(question.instructions)
+        if isinstance(question, Box) and question.at is None:
+            images = set(mentioned or self.media.images)
+            if not images:
+                raise malformed("a box question needs an image, or a video and a time in 'at'", "box_needs_image")
+            if len(images) > 1:
+                raise malformed(
+                    f"there are {len(images)} images to look in: refer to one in the instructions",
+                    "box_target_ambiguous",
+                )
+            return images.pop()
+        if mentioned:
+            raise malformed("a question about a video's moments cannot show an image", "question_images_unsupported")
+        if len(self.media.videos) != 1:
+            reason = "video_target_ambiguous" if self.media.videos else "video_needed"
+            raise malformed(f"the question needs exactly one video, and there are {len(self.media.videos)}", reason)
+        return self.media.videos[0]
 
 
-def _state(fields: Mapping[str, Any]) -> str:
+def _state(fields: Mapping[str, Any], media: Attachments) -> str:
     if "state" not in fields:
         raise RequestError("the request has no state", ("state",))
     try:
-        return "" if fields["state"] is None else as_text(fields["state"])
-    except ValueError as error:
+        return media.state_text(fields["state"])
+    except NotText as error:
         raise RequestError(f"the state is not text or strict JSON: {error}", ("state",)) from error
+
+
+def _sent_type(question: Any) -> str | None:
+    kind = question.get("type") if isinstance(question, Mapping) else None
+    return kind if isinstance(kind, str) else None
 
 
 def _sent_questions(fields: Mapping[str, Any], limit: int) -> Mapping[str, Any]:

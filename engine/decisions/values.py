@@ -6,6 +6,12 @@ from typing import Any, NoReturn
 
 from .errors import RequestError
 
+MAX_DEPTH = 64  # of objects and arrays within one value
+
+
+class NotText(Exception):
+    """A value is neither text nor strict JSON."""
+
 
 def parse_json(data: bytes) -> Any:
     """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
@@ -16,21 +22,34 @@ def parse_json(data: bytes) -> Any:
     except ValueError as error:
         raise RequestError(f"the request is not valid JSON: {error}") from error
     except RecursionError as error:
-        raise RequestError("the request is nested too deeply") from error
+        raise RequestError(f"the request is nested more than {MAX_DEPTH} deep", limit=MAX_DEPTH) from error
 
 
-def as_text(value: Any) -> str:
-    """A string as it is, and anything else as JSON. Raises ValueError for what JSON cannot hold."""
+def as_text(value: Any, marked: bool = False) -> str:
+    """A string as it is, and anything else as JSON. Only `marked` text may hold lone surrogates."""
     try:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
-        text.encode()
+        if not marked:
+            text.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(f"it holds the lone surrogate {error.object[error.start]!a}") from error
-    except TypeError as error:
-        raise ValueError(str(error)) from error
+        raise NotText(f"it holds the lone surrogate {error.object[error.start]!a}") from error
+    except (TypeError, ValueError) as error:
+        raise NotText(str(error)) from error
     except RecursionError as error:
-        raise ValueError("it is nested too deeply") from error
+        raise NotText(f"it is nested more than {MAX_DEPTH} deep") from error
+    if _too_deep(value):
+        raise NotText(f"it is nested more than {MAX_DEPTH} deep")
     return text
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [each for each in level if isinstance(each, (dict, list, tuple))]
+        if not containers:
+            return False
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    return True
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -10,22 +10,27 @@ from string import ascii_uppercase
 from torch import Tensor
 
 from ...errors import StartupError
-from ..decisions.questions import MAX_OPTIONS, Noul
+from ..decisions.errors import QuestionError
+from ..decisions.questions import MAX_OPTIONS, Noul, Selection
 from ..decisions.request import Request
 from ..model.checkpoint import Checkpoint
 from ..model.config import DecoderConfig, Shape
 from ..model.weights import Weights
-from .family import AttentionMode, Prepared, grow_forest
-from .prompt import Prompt
+from .family import SELECTIONS
+from .passage import Passage
+from .prepared import AttentionMode, Prepared
+from .prompt import Prompt, Query
 from .tokenizer import PromptTokenizer
 
-NOUL_WORDS = ("No", "Yes")
+NOUL_WORDS = ("No", "Yes")  # a noul's option codes. Listed as A and B, its options draw "No" whatever the state.
 MESSAGE = "\x00message\x00"  # stands for the user's message while the template is rendered
 
 
 class Chat:
     name = "chat"
     calibrated = False
+    reads_media = False
+    question_types = SELECTIONS
     attention_mode: AttentionMode = "causal"
 
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig) -> None:
@@ -48,14 +53,24 @@ class Chat:
     def readout(self, weights: Weights) -> Tensor:
         return weights(self.head)[self.token_ids]
 
-    def prepare(self, request: Request) -> Prepared:
-        blocks = self.prompt.blocks(request.state, request.questions, self.token_limit(request.long_context))
-        asked = {name: request.questions[name] for name in blocks.questions}
-        reads = {
-            name: (0 if isinstance(question, Noul) else len(NOUL_WORDS), len(question.options))
-            for name, question in asked.items()
-        }
-        return Prepared(grow_forest(blocks, reads, self.attention_mode), asked, blocks.failures, temperature=1.0)
+    def prepare(self, request: Request, budget: int) -> Prepared:
+        queries, failures, no_media = {}, {}, Passage()
+        for name, question in request.questions.items():
+            assert isinstance(question, Selection), "the engine refuses the other types"
+            try:
+                queries[name] = self._query(question, no_media)
+            except QuestionError as error:
+                failures[name] = error
+        rows = self.prompt.rows(request.state, queries, self.token_limit(request.long_context), budget)
+        return Prepared.grow(queries, {**rows, **failures}, self.attention_mode, budget)
+
+    def _query(self, question: Selection, media: Passage) -> Query:
+        codes, first_row = (NOUL_WORDS, 0) if isinstance(question, Noul) else (self.prompt.codes, len(NOUL_WORDS))
+        text, ending = (
+            self.prompt.selection_text(question, codes),
+            self.prompt.selection_ending(question, media, first_row),
+        )
+        return Query([text], [], [ending], lambda reads: question.answer(*reads))
 
 
 def _one_token_codes(tokenizer: PromptTokenizer) -> Iterator[tuple[str, int]]:

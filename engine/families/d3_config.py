@@ -3,11 +3,12 @@
 from bisect import bisect_left
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
-from .family import AttentionMode
+from .prepared import AttentionMode
 
 Temperature = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Knots = Annotated[tuple[tuple[float, float], ...], AfterValidator(lambda knots: tuple(sorted(knots)))]
 
 
 class TemperatureTable(BaseModel, frozen=True):
@@ -21,6 +22,16 @@ class TemperatureTable(BaseModel, frozen=True):
         if len(self.temperature) != len(self.max_questions) + 1:
             raise ValueError("there must be one temperature more than there are bounds")
         return self
+
+
+class Abilities(BaseModel, frozen=True):
+    """What the model was trained for, beyond choice, noul, score, and media in the state."""
+
+    question_types: tuple[str, ...] = ()
+    image_placements: tuple[str, ...] = ()
+    track_rates: tuple[int, ...] = (1, 2)
+    box_calibration: Knots = ()
+    box_video_max_seconds: PositiveFloat = 60
 
 
 class DecisionConfig(BaseModel, frozen=True):
@@ -37,6 +48,8 @@ class DecisionConfig(BaseModel, frozen=True):
     temperature_by_questions: TemperatureTable | None = None
     max_length: PositiveInt | None = None
     validated_length: PositiveInt | None = None
+    systemone: Abilities = Abilities()
+    box_calibration: Knots = ()  # where older checkpoints keep it
 
     def temperature_for(self, questions: int) -> float:
         table = self.temperature_by_questions

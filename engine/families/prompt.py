@@ -1,64 +1,119 @@
 """The prompt that the d3 and chat families share, as a state block and a block for each question.
 
-    <opening>State:\\n<state>  |  \\n\\nQuestion:\\n<instructions>\\n\\nOptions:\\nA: ...\\n\\nReply with ...<closing>
+    <opening><media>State:\\n<state>  |  \\n\\nQuestion:\\n<instructions>\\n\\nOptions: ...\\n\\nReply ...<closing>
 
-The state is tokenised once. That gives the whole prompt's tokens, because pieces are only ever joined at the end of one
-of our own words, where no tokenizer merges across.
+Each of the caller's texts is tokenised once. That gives the whole prompt's tokens, because pieces are only ever joined
+at a control token or at the end of one of our own words, where no tokenizer merges across.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
-from ..decisions.errors import QuestionError, malformed, too_long
-from ..decisions.questions import Question
+from ..decisions.errors import QuestionError, malformed, too_long, too_much_work
+from ..decisions.questions import Answer, Selection
+from ..runtime.forest import Read
+from .passage import Passage, Shown
 from .tokenizer import PromptTokenizer
 
 REPLY = " with only the code of the best option."
 
+Answering = Callable[[list[list[float]]], Answer]  # from the probabilities of every read, in order
+
+
+class Ending(NamedTuple):
+    """One way to finish a question's prompt. A Track question has one for each moment, and the others just one."""
+
+    media: Passage  # what stands in front of the state
+    ids: list[int]  # our own words after the caller's
+    reads: tuple[Read, ...]  # counted back from the end
+
 
 @dataclass(frozen=True)
-class Blocks:
-    state: list[int]
-    questions: dict[str, list[int]]
-    failures: dict[str, QuestionError]
+class Query:
+    """A question, worded. Its text follows the word "Question", and ends in a word of ours."""
+
+    texts: Sequence[str]
+    images: Sequence[Passage]  # one between each two texts
+    endings: Sequence[Ending]
+    answer: Answering
+
+
+class Row(NamedTuple):
+    """One whole prompt. Rows with the same state block hold the same object."""
+
+    state: Passage
+    question: Passage
+    reads: tuple[Read, ...]
 
 
 class Prompt:
     def __init__(self, tokenizer: PromptTokenizer, opening: str, closing: str, codes: Sequence[str]) -> None:
         """`opening` and `closing` are the chat template's text before and after the user's message."""
         self.tokenizer, self.codes = tokenizer, codes
-        self._openings = {word: tokenizer.template(opening + word) for word in ("State", "Questions")}
-        self._closing = tokenizer.template(REPLY + closing, after="Reply")
+        self._openings = {word: tokenizer.template(opening + word) for word in ("", "State", "Questions")}
+        self._reply = tokenizer.template(REPLY + closing, after="Reply")
 
-    def blocks(self, state: str, questions: Mapping[str, Question], limit: int, header: str = "") -> Blocks:
-        """A question fails if its whole prompt is over `limit` tokens. A `header` must begin with "Questions"."""
-        head = f"{header}State:\n{state or '(empty)'}"
+    def selection_text(self, question: Selection, codes: Sequence[str] = ()) -> str:
+        codes = codes or self.codes
+        if len(question.options) > len(codes):
+            raise malformed(f"the question has {len(question.options)} options; this model has {len(codes)} codes")
+        options = "".join(f"\n{code}: {option}" for code, option in zip(codes, question.options, strict=False))
+        return f":\n{question.instructions}\n\nOptions:{options}\n\nReply"
+
+    def selection_ending(self, question: Selection, media: Passage, first_code: int = 0) -> Ending:
+        return Ending(media, self._reply, (Read(-1, first_code, len(question.options)),))
+
+    def rows(
+        self, state: str, queries: Mapping[str, Query], limit: int, budget: int, header: str = ""
+    ) -> Mapping[str, list[Row] | QuestionError]:
+        """A question fails if a prompt of its is over `limit` tokens, and the request if its text is far over `budget`.
+
+        A `header` must begin with "Questions", and goes with no media.
+        """
+        head, word = f"{header}State:\n{state or '(empty)'}", "Questions" if header else "State"
         if count := self.tokenizer.far_over(head, limit):
-            return Blocks([], {}, {name: too_long(count, limit, exact=False) for name in questions})
-        word = "Questions" if header else "State"
+            return {name: too_long(count, limit, exact=False) for name in queries}
+        outcomes: dict[str, list[Row] | QuestionError] = {**self._far_too_long(queries, limit, budget)}
+        queries = {name: query for name, query in queries.items() if name not in outcomes}
         # A token that straddles the end of the state opens every question's block.
         state_ids, bridge = self.tokenizer.split(head.removeprefix(word), "\n\nQuestion", after=word)
-        blocks = Blocks(self._openings[word] + state_ids, {}, {})
 
-        texts = {}
-        for name, question in questions.items():
-            try:
-                texts[name] = self._question_text(question, limit)
-            except QuestionError as error:
-                blocks.failures[name] = error
-        for name, ids in zip(texts, self.tokenizer.texts(list(texts.values()), after="Question"), strict=True):
-            block = bridge + ids + self._closing
-            if len(blocks.state) + len(block) > limit:
-                blocks.failures[name] = too_long(len(blocks.state) + len(block), limit)
+        @cache
+        def state_block(media: Passage) -> Passage:
+            if not media.parts:
+                return Passage((self._openings[word], state_ids))
+            return Passage.join([self._openings[""], media, self.tokenizer.template(word), state_ids])
+
+        openings = self.tokenizer.texts([query.texts[0] for query in queries.values()], after="Question")
+        for (name, query), opening in zip(queries.items(), openings, strict=True):
+            parts: list[list[int] | Shown] = [bridge, opening]
+            for image, text in zip(query.images, self.tokenizer.texts(query.texts[1:]), strict=True):
+                parts += [*image.parts, text]
+            rows = [Row(state_block(media), Passage((*parts, ids)), reads) for media, ids, reads in query.endings]
+            outcomes[name] = _within(limit, rows)
+        return outcomes
+
+    def _far_too_long(self, queries: Mapping[str, Query], limit: int, budget: int) -> dict[str, QuestionError]:
+        """Find the hopeless texts while tokenising as little as can be."""
+        failures, others, counted = {}, [], 0
+        for name, query in queries.items():
+            text = "".join(query.texts)
+            if count := self.tokenizer.far_over(text, limit):
+                failures[name], counted = too_long(count, limit, exact=False), counted + count
             else:
-                blocks.questions[name] = block
-        return blocks
+                others.append(text)
+            if counted > budget:
+                raise too_much_work(counted, budget, exact=False)
+        if count := self.tokenizer.far_over("".join(others), budget):
+            raise too_much_work(count, budget, exact=False)
+        return failures
 
-    def _question_text(self, question: Question, limit: int) -> str:
-        if len(question.options) > len(self.codes):
-            raise malformed(f"the question has {len(question.options)} options; this model has {len(self.codes)} codes")
-        options = "".join(f"\n{code}: {option}" for code, option in zip(self.codes, question.options, strict=False))
-        text = f":\n{question.instructions}\n\nOptions:{options}\n\nReply"
-        if count := self.tokenizer.far_over(text, limit):
-            raise too_long(count, limit, exact=False)
-        return text
+
+def _within(limit: int, rows: list[Row]) -> list[Row] | QuestionError:
+    for state, question, _ in rows:
+        if state.tokens + question.tokens > limit:
+            media_tokens = state.media_tokens + question.media_tokens
+            return too_long(state.tokens + question.tokens, limit, media_tokens=media_tokens)
+    return rows

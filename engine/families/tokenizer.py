@@ -22,8 +22,10 @@ class PromptTokenizer:
         """Our own text, control tokens included, as it is tokenised when it follows the word `after`."""
         return _encode(self._full, after + text)[len(_encode(self._full, after)) :]
 
-    def texts(self, texts: Sequence[str], after: str) -> list[list[int]]:
+    def texts(self, texts: Sequence[str], after: str = "") -> list[list[int]]:
         """Callers' texts, each as it is tokenised when it follows the word `after`."""
+        if not texts:
+            return []
         skipped, joined = len(_encode(self._plain, after)), [after + text for text in texts]
         if len(texts) < PARALLEL_FROM:
             return [_encode(self._plain, text)[skipped:] for text in joined]
@@ -31,7 +33,7 @@ class PromptTokenizer:
 
     def split(self, text: str, rest: str, after: str) -> tuple[list[int], list[int]]:
         """Tokenise `text + rest`, and cut after the last token that ends within `text`."""
-        encoding = self._plain.encode(after + text + rest, add_special_tokens=False)
+        [encoding] = self._plain.encode_batch([after + text + rest], add_special_tokens=False)
         ids, boundary = encoding.ids, len(after) + len(text)
         cut = len(ids)
         while (chars := encoding.token_to_chars(cut - 1)) and chars[1] > boundary:
@@ -49,4 +51,5 @@ class PromptTokenizer:
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    return list(tokenizer.encode(text, add_special_tokens=False).ids)
+    # Only the batch methods let other threads run meanwhile.
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)

@@ -59,9 +59,19 @@ class Decoder:
         self.norm = RMSNorm(weights("norm.weight"), config, platform)
         self.readout, self.kernels = readout.float(), platform.kernels
 
-    def forward(self, batch: Batch[Tensor]) -> Steps[list[Tensor]]:
-        """Each slab's [reads, options] logits. The pass goes layer by layer, as a bidirectional segment needs."""
-        hidden = [self.embedding.index_select(0, slab.tokens).float() for slab in batch.slabs]
+    @property
+    def bytes_per_row(self) -> int:
+        """What a pass holds for each of its rows at once: the fp32 hidden state, and one layer's projections."""
+        return 4 * self.embedding.shape[1] + max(layer.mixer.bytes_per_row for layer in self.layers)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.embedding.index_select(0, tokens).float()
+
+    def forward(self, hidden: list[Tensor], batch: Batch[Tensor]) -> Steps[list[Tensor]]:
+        """From each slab's embeddings, which it overwrites, to its [reads, options] logits.
+
+        The pass goes layer by layer, as a bidirectional segment needs.
+        """
         for layer in self.layers:
             yield from layer.forward(hidden, batch, reads_only=layer is self.layers[-1])
         return [

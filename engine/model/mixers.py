@@ -23,6 +23,7 @@ Projected = TypeVar("Projected")
 
 class Mixer(Protocol[Memory, Projected]):
     out: Linear
+    bytes_per_row: int  # held from `project` until `mix`
 
     def allocate(self, batch: Batch[Tensor]) -> Memory: ...
     def project(self, x: Tensor, memory: Memory, slab: Slab[Tensor]) -> Projected: ...
@@ -43,6 +44,8 @@ class Attention:
         parts = [query, weights("k_proj.weight"), weights("v_proj.weight"), *gate]
         self.qkv_gate = Linear(torch.cat([part.flatten(0, -2) for part in parts]), platform)
         self.out = Linear(weights("o_proj.weight"), platform)
+        width = len(self.qkv_gate.weight) + (self.heads + 2 * self.kv_heads) * self.dim
+        self.bytes_per_row = width * platform.dtype.itemsize
         self.head_norm = None
         if config.is_qwen:
             query_gain, key_gain = (norm_gain(weights(f"{name}_norm.weight"), config) for name in "qk")
@@ -76,6 +79,7 @@ class DeltaNet:
         self.widths = [len(part) for part in parts]
         self.qkv_z_a_b = Linear(torch.cat(parts), platform)
         self.out = Linear(weights("out_proj.weight"), platform)
+        self.bytes_per_row = sum(self.widths) * platform.dtype.itemsize
         self.taps = weights("conv1d.weight")[:, 0].T.float().contiguous().unflatten(1, (-1, self.dim))
         self.decay_rate, self.decay_bias = -weights("A_log").float().exp(), weights("dt_bias").float()
         self.gain = weights("norm.weight").float()  # this norm alone stores its gain whole

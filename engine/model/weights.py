@@ -1,6 +1,7 @@
 """Sources of weights. Each gives one tensor at a time, so the host never holds a whole model."""
 
 import math
+import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -27,11 +28,13 @@ def within(weights: Weights, prefix: str) -> Weights:
     return lambda name: weights(prefix + name)
 
 
+def stored_names(checkpoint: Checkpoint) -> set[str]:
+    return set(map(_plain_name, _shards(checkpoint)))
+
+
 def stored_weights(checkpoint: Checkpoint, shapes: Mapping[str, Shape], device: torch.device) -> Weights:
     """Check every name and shape first: a fault in the last shard should not cost a whole load."""
-    files = ["model.safetensors"]
-    if checkpoint.has(INDEX):
-        files = sorted(set(checkpoint.json(INDEX).get("weight_map", {}).values()))
+    files = sorted(set(_shards(checkpoint).values()))
     if READOUT in shapes:
         files.append(READOUT_FILE)
 
@@ -39,9 +42,7 @@ def stored_weights(checkpoint: Checkpoint, shapes: Mapping[str, Shape], device: 
     for path in checkpoint.fetch(files):
         with _opened(path) as shard:
             for key in shard.keys():  # noqa: SIM118 (a shard is not iterable)
-                name = (
-                    READOUT if path.name == READOUT_FILE else key.removeprefix("model.").removeprefix("language_model.")
-                )
+                name = READOUT if path.name == READOUT_FILE else _plain_name(key)
                 if name in shapes:
                     _check_tensor(f"{key} in {path}", shard.get_slice(key), shapes[name])
                     places[name] = path, key
@@ -67,11 +68,11 @@ def dummy_weights(shapes: Mapping[str, Shape], device: torch.device) -> Weights:
     def draw(name: str) -> Tensor:
         shape = shapes[name]
         mean, spread = 0.0, 0.1
-        if len(shape) > 1 and "embed" not in name:
-            spread = (2.0 if "o_proj" in name else 1.0) / math.sqrt(math.prod(shape[1:]))
-        elif name.endswith("embed_tokens.weight"):
+        if name.endswith(("embed_tokens.weight", "pos_embed.weight")):
             spread = 1.0
-        elif name.endswith(("q_norm.weight", "linear_attn.norm.weight")):
+        elif len(shape) > 1:
+            spread = (2.0 if "o_proj" in name else 1.0) / math.sqrt(math.prod(shape[1:]))
+        elif re.search(r"(q_norm|linear_attn\.norm|merger\.norm|norm1|norm2)\.weight$", name):
             mean = 1.0
         elif name.endswith("A_log"):
             mean, spread = -3.5, 1.0
@@ -92,6 +93,19 @@ def with_progress(weights: Weights, shapes: Mapping[str, Shape]) -> Iterator[Wei
             return tensor
 
         yield counted
+
+
+def _shards(checkpoint: Checkpoint) -> dict[str, str]:
+    """The file that holds each tensor."""
+    if checkpoint.has(INDEX):
+        return dict(checkpoint.json(INDEX).get("weight_map", {}))
+    [path] = checkpoint.fetch(["model.safetensors"])
+    with _opened(path) as shard:
+        return dict.fromkeys(shard.keys(), path.name)
+
+
+def _plain_name(key: str) -> str:
+    return key.removeprefix("model.").removeprefix("language_model.")
 
 
 @contextmanager

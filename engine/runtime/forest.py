@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels_torch.tables import CHUNK
+from ..media.picture import Picture
 
 Ints = NDArray[np.int32]
 Logits = list[list[float]]  # for each read, in the order of `walk`
@@ -45,6 +46,7 @@ class Segment:
     causal: bool  # within itself
     reads: tuple[Read, ...] = ()  # in order of offset
     children: tuple["Segment", ...] = ()
+    pictures: tuple[tuple[int, Picture], ...] = ()  # each with its first token's offset; it gives their embeddings
 
     @cached_property
     def size(self) -> Size:
@@ -64,3 +66,8 @@ def walk(forest: Iterable[Segment], parent: Segment | None = None) -> Iterator[t
     for segment in forest:
         yield segment, parent
         yield from walk(segment.children, segment)
+
+
+def pictures_in(forest: Iterable[Segment]) -> list[Picture]:
+    """Each once, in order."""
+    return list(dict.fromkeys(picture for segment, _ in walk(forest) for _, picture in segment.pictures))

@@ -4,15 +4,25 @@ Segments are packed with no padding, parents first, and cut into slabs only betw
 rows however the pass is cut, and whatever else is in it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from ...kernels_torch.tables import CHUNK, HISTORY, LEVELS, NONE, Batch, Chunk, Run, Slab, Span
+from ..media.picture import Picture
 from .forest import Ints, Logits, Read, Segment, Size, walk
 from .layout import Layout
+
+
+class Inset(NamedTuple):
+    """Rows of a slab that take their embeddings from some of a picture's tokens."""
+
+    rows: slice
+    picture: Picture
+    tokens: slice
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class Plan:
     layout: Layout
     tables: Ints  # see Layout.view
     options: list[list[int]]  # per slab, each read's option count
+    insets: list[list[Inset]]  # per slab
 
     def logits(self, outputs: Sequence[np.ndarray]) -> Logits:
         """The asked-for part of each slab's [reads, options] output."""
@@ -61,7 +72,7 @@ def plan(forest: Sequence[Segment], buckets: Sequence[Size]) -> Plan:
     tables = np.zeros(layout.length, np.int32)
     writer = _Writer(layout.view(tables))
     options = [writer.write(slab, draft.pieces) for slab, draft in zip(writer.batch.slabs, drafts, strict=True)]
-    return Plan(layout, tables, options)
+    return Plan(layout, tables, options, [list(_insets(draft.pieces)) for draft in drafts])
 
 
 def _cut(forest: Sequence[Segment], capacity: Size) -> list[_Draft]:
@@ -86,6 +97,17 @@ def _cut(forest: Sequence[Segment], capacity: Size) -> list[_Draft]:
 
 def _reads(segment: Segment, begin: int, end: int) -> list[Read]:
     return [read for read in segment.reads if begin <= read.offset < end]
+
+
+def _insets(pieces: Sequence[_Piece]) -> Iterator[Inset]:
+    row = 0
+    for piece in pieces:
+        shift = row - piece.begin  # from an offset in the segment to a row in the slab
+        for offset, picture in piece.segment.pictures:
+            begin, end = max(offset, piece.begin), min(offset + len(picture), piece.end)
+            if begin < end:
+                yield Inset(slice(begin + shift, end + shift), picture, slice(begin - offset, end - offset))
+        row += piece.end - piece.begin
 
 
 @dataclass(frozen=True)

@@ -8,23 +8,28 @@ import torch
 from torch import Tensor
 
 from ...platforms import Platform
-from ..model.decoder import Decoder, Steps, finish
+from ..model.decoder import Decoder, Result, Steps, finish
 from .buckets import make_buckets
-from .forest import Logits, Read, Segment, text_positions
+from .encoder import Encoder
+from .forest import Logits, Read, Segment, pictures_in, text_positions
 from .layout import Layout
-from .planner import Plan, plan
+from .planner import Inset, plan
 
 
 @dataclass(frozen=True)
 class _Graph:
     graph: torch.cuda.CUDAGraph
     tables: Tensor
+    tokens: Tensor  # a view of the tables
+    embeddings: Tensor
     outputs: list[Tensor]
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, platform: Platform, max_rows: int, graphs: bool) -> None:
-        self.decoder, self.platform = decoder, platform
+    def __init__(
+        self, decoder: Decoder, encoder: Encoder | None, platform: Platform, max_rows: int, graphs: bool
+    ) -> None:
+        self.decoder, self.encoder, self.platform = decoder, encoder, platform
         self.buckets = make_buckets(max_rows)
         self.graphs: dict[Layout, _Graph] = {}
         if platform.compiled:
@@ -32,20 +37,32 @@ class Runner:
 
     def run(self, forest: Sequence[Segment]) -> Steps[Logits]:
         """At each yield, the device has at most one step of this pass left to run."""
+        if self.encoder and (pictures := pictures_in(forest)):
+            yield from self._paced(self.encoder.encode(pictures))
         planned = plan(forest, self.buckets)
+        tables = torch.from_numpy(planned.tables)
         if captured := self.graphs.get(planned.layout):
-            captured.tables.copy_(torch.from_numpy(planned.tables), non_blocking=True)
+            captured.tables.copy_(tables, non_blocking=True)
+            captured.embeddings.copy_(self._embed(captured.tokens, planned.insets[0]))
             captured.graph.replay()
             outputs = captured.outputs
         else:
-            outputs = yield from self._paced(self.decoder.forward(planned.layout.view(self._upload(planned))))
+            batch = planned.layout.view(tables.to(self.platform.device.place))
+            hidden = [
+                self._embed(slab.tokens, insets) for slab, insets in zip(batch.slabs, planned.insets, strict=True)
+            ]
+            outputs = yield from self._paced(self.decoder.forward(hidden, batch))
         live = [output[: len(reads)] for output, reads in zip(outputs, planned.options, strict=True)]
         return planned.logits([output.cpu().numpy() for output in live])
 
-    def _upload(self, planned: Plan) -> Tensor:
-        return torch.from_numpy(planned.tables).to(self.platform.device.place)
+    def _embed(self, tokens: Tensor, insets: Sequence[Inset]) -> Tensor:
+        embeddings = self.decoder.embed(tokens)
+        for inset in insets:
+            assert self.encoder, "an engine with no vision tower refuses media"
+            embeddings[inset.rows] = self.encoder.features[inset.picture][inset.tokens]
+        return embeddings
 
-    def _paced(self, steps: Steps[list[Tensor]]) -> Steps[list[Tensor]]:
+    def _paced(self, steps: Steps[Result]) -> Steps[Result]:
         """Keep the device busy but its queue short, so that other work never waits behind a whole pass."""
         if not self.platform.is_gpu:
             return (yield from steps)
@@ -55,8 +72,8 @@ class Runner:
             try:
                 next(steps)
             except StopIteration as end:
-                outputs: list[Tensor] = end.value
-                return outputs
+                result: Result = end.value
+                return result
             latest.record()
             previous.synchronize()
             previous, latest = latest, previous
@@ -64,15 +81,18 @@ class Runner:
 
     def _warm_up(self, graphs: bool) -> None:
         """Run every bucket once. The largest goes first, so that the other graphs reuse its memory."""
-        pool = torch.cuda.graph_pool_handle() if graphs else None
+        if self.encoder:
+            self.encoder.warm_up()
+        place, pool = self.platform.device.place, torch.cuda.graph_pool_handle() if graphs else None
+        shared_input = self.decoder.embed(torch.zeros(self.buckets[-1].rows, dtype=torch.int32, device=place))
         for bucket in reversed(self.buckets):
             filler = Segment(np.zeros(1, np.int32), text_positions(0, 1), causal=True, reads=(Read(0, 0, 1),))
             planned = plan([filler], [bucket])
-            tables = self._upload(planned)
+            tables, embeddings = torch.from_numpy(planned.tables).to(place), shared_input[: bucket.rows]
             batch = planned.layout.view(tables)
-            finish(self.decoder.forward(batch))
+            finish(self.decoder.forward([embeddings], batch))
             if graphs:
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                    outputs = finish(self.decoder.forward(batch))
-                self.graphs[planned.layout] = _Graph(graph, tables, outputs)
+                    outputs = finish(self.decoder.forward([embeddings], batch))
+                self.graphs[planned.layout] = _Graph(graph, tables, batch.slabs[0].tokens, embeddings, outputs)

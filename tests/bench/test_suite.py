@@ -21,24 +21,28 @@ def test_timing_skips_warm_up_and_needs_fewer_slow_calls(monkeypatch):
     def take(seconds):
         clock[0] += seconds
 
-    assert timing.time_calls(take, iter([9, 9, *(n / 1000 for n in range(1, 21))])) == {
+    assert timing.time_calls(take, iter([1, 1, *(n / 1000 for n in range(1, 21))])) == {
         "calls": 20,
         "p50_ms": 10.5,
         "p90_ms": 18.1,
+        "max_ms": 20,
     }
-    assert timing.time_calls(take, repeat(3.0)) == {"calls": 3, "p50_ms": 3000, "p90_ms": 3000}
+    assert timing.time_calls(take, repeat(3.0)) == {"calls": 3, "p50_ms": 3000, "p90_ms": 3000, "max_ms": 3000}
 
 
 def test_the_ceiling_multiplies_every_weight_once(engine):
-    for kind in set(engine.config.layer_types):
-        matrices = [shape for shape in engine.config.layer_shapes(kind).values() if len(shape) == 2]
-        assert sum(n * k for n, k in _fused_shapes(engine.config, kind)) == sum(n * k for n, k in matrices)
+    for kind in set(engine.model.config.layer_types):
+        matrices = [shape for shape in engine.model.config.layer_shapes(kind).values() if len(shape) == 2]
+        assert sum(n * k for n, k in _fused_shapes(engine.model.config, kind)) == sum(n * k for n, k in matrices)
 
 
 def test_results_are_versioned_and_name_their_conditions(tiny):
-    results = json.loads(json.dumps(run_suite(lambda: Engine(tiny, platform="cpu"), [2], baselines=True)))
+    workloads = [Workload("text", 2), Workload("log", state="log", log_tokens=300, is_long=True)]
+    results = run_suite(lambda: Engine(tiny, platform="cpu", max_num_batched_tokens=256), workloads, baselines=True)
+    results = json.loads(json.dumps(results))
     assert (results["format"], results["format_version"]) == ("oneread-bench", 1)
     assert results["conditions"]["platform"] == "cpu"
-    [row] = results["workloads"]
+    row, long_row = results["workloads"]
+    assert list(long_row["timings"]) == ["engine", "short_beside"]
     assert set(row["timings"]) == {"engine", "http", "http_outside_engine", "projections", "transformers"}
     assert {timing["calls"] for timing in row["timings"].values()} == {20}

@@ -5,13 +5,13 @@ import pytest
 from oneread import RequestError
 from oneread.engine.decisions.errors import QuestionError
 from oneread.engine.decisions.questions import parse_question, softmax
-from oneread.engine.decisions.values import parse_json
+from oneread.engine.decisions.values import as_text, parse_json
 
 
 def test_choice_and_score_follow_typesafes_formulas():
-    choice = parse_question({"type": "choice", "criteria": dict.fromkeys("abc")}).answer([0.7, 0.2, 0.1])
+    choice = parse_question({"type": "choice", "criteria": dict.fromkeys("abc")}, as_text).answer([0.7, 0.2, 0.1])
     assert (choice["choice"], choice["confidence"]) == ("a", pytest.approx(0.55))
-    score = parse_question({"type": "score", "criteria": ["x", {"y": 1}, ["z"]]}).answer([0.1, 0.2, 0.7])
+    score = parse_question({"type": "score", "criteria": ["x", {"y": 1}, ["z"]]}, as_text).answer([0.1, 0.2, 0.7])
     assert (score["score"], score["confidence"]) == pytest.approx((1.6, 0.4))
     assert score["legend"] == {"0": "x", "1": {"y": 1}, "2": ["z"]}
 
@@ -20,7 +20,7 @@ def test_choice_and_score_follow_typesafes_formulas():
     "question", [{"type": "choice", "criteria": {"a": None}}, {"type": "score", "criteria": ["a"]}]
 )
 def test_a_lone_option_is_certain(question):
-    assert parse_question(question).answer([1.0])["confidence"] == 1
+    assert parse_question(question, as_text).answer([1.0])["confidence"] == 1
 
 
 def test_softmax_survives_huge_logits_and_refuses_nan():
@@ -41,7 +41,7 @@ def test_json_in_any_unicode_encoding(encoding):
         (b'{"a": NaN}', "NaN"),
         (b'{"a": "K\xf6ln"}', "byte 8"),
         (b'{"a": ', "line 1 column 7"),
-        (b"[" * 100_000, "nested too deeply"),
+        (b"[" * 100_000, "nested more than 64 deep"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -30,7 +30,7 @@ def chat_expected(model_name, request, mode="causal"):
         words = ["No", "Yes"] if question["type"] == "noul" else checkpoints.CODES[: len(question["criteria"])]
         message = {
             "role": "user",
-            "content": "".join(reference.user_message(request["state"], question, checkpoints.CODES)),
+            "content": "".join(reference.user_message(request["state"], question, words)),
         }
         prompt = tokenizer.apply_chat_template([message], tokenize=False, add_generation_prompt=True) + "Answer:"
         hidden = reference.final_hidden(model.model, [tokenizer.encode(prompt, add_special_tokens=False)], 0, mode)
@@ -54,7 +54,7 @@ def test_each_attention_mode_matches_its_own_mask_and_no_other(tmp_path, mode):
 
 @pytest.mark.parametrize("state_tokens", [63, 64, 65, 300])
 def test_lengths_around_a_chunk(engine, tiny, state_tokens):
-    request = sized(engine.family, state_tokens, [63, 64, 65, 300])
+    request = sized(engine.model.family, state_tokens, [63, 64, 65, 300])
     assert gap(engine, request, d3_expected(tiny, request, "prefix_bidir")) < TOLERANCE
 
 

@@ -2,22 +2,28 @@
 
 import json
 import zlib
+from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import pytest
 import transformers
 from hypothesis import given, settings, strategies
 
-from oneread.bench.workloads import QUESTION_COUNTS
+from oneread.bench.workloads import QUESTION_COUNTS, WORKLOADS, as_body
+from oneread.engine.decisions.boxes import locate
 from oneread.engine.decisions.questions import softmax
 from oneread.engine.decisions.request import Request
 from oneread.engine.families import open_family
+from oneread.engine.media import sampling
+from oneread.engine.media.gallery import Gallery
 from oneread.engine.model.checkpoint import Checkpoint
 from oneread.engine.model.config import DecoderConfig
 from support import checkpoints, reference
+from support.media import photo
 from support.requests import prepare, workload
 
-IM_START, THINK_END = 248045, 248069
+IM_START, IMAGE_PAD, THINK_END = 248045, 248056, 248069
 PARAMETERS = {
     "d3-turbo": 25_624_600_064,
     "d3-ultra": 25_624_600_064,
@@ -68,11 +74,12 @@ def test_all_eight_models_have_their_published_size_mode_and_limit(families):
 
 
 def test_published_requests(families, golden):
-    cases = [case for case in golden("requests") if not case["image_sizes_wh"] and case["id"] != "oracle-json"]
-    assert len(cases) == 5
+    cases = [case for case in golden("requests") if case["id"] != "oracle-json"]
+    assert len(cases) == 7
     for case in cases:
+        case["request"]["images"] = [photo(*size) for size in case["image_sizes_wh"]]
         prompts, state_tokens = rows(families["d3-turbo"], case["request"])
-        assert prompts == [row["ids"] for row in case["rows"].values()]
+        assert list(map(checksum, prompts)) == [row["ids_crc32"] for row in case["rows"].values()]
         assert {state_tokens} == {row["state_tokens"] for row in case["rows"].values()}
         usage = {"once": families["d3-turbo"], "rows": families["d3-lite"]}
         usage = {mode: prepare(family, case["request"]).tokens for mode, family in usage.items()}
@@ -93,11 +100,50 @@ def test_the_published_request_with_a_control_token_differs_only_there(families,
 
 
 def test_published_state_splits(families, golden):
-    cases = [case for case in golden("state_split")["cases"] if not case["image_placeholders"]]
-    assert len(cases) == 7
+    cases = golden("state_split")["cases"]
+    assert len(cases) == 8
     for case in cases:
-        [ids], state_tokens = rows(families["d3-turbo"], {"state": case["state"], "questions": {"q": case["question"]}})
-        assert (len(ids), checksum(ids), state_tokens) == (case["n_tokens"], case["ids_crc32"], case["state_tokens"])
+        request = {"state": case["state"], "questions": {"q": case["question"]}}
+        [ids], state_tokens = rows(
+            families["d3-turbo"], request | {"images": [photo(64, 64)] * case["image_placeholders"]}
+        )
+        short = [token for before, token in pairwise([None, *ids]) if not before == token == IMAGE_PAD]
+        ours = len(short), checksum(short), state_tokens - (len(ids) - len(short))
+        assert ours == (case["n_tokens"], case["ids_crc32"], case["state_tokens"])
+
+
+def test_published_track_prompt_and_where_it_is_read(families, golden, whole_prompt_tokenizer):
+    question = {"type": "track", "instructions": "The hummingbird"}
+    request = {"state": "A bird at a feeder.", "videos": [[photo(64, 32)] * 4], "questions": {"q": question}}
+    groups = "".join(f"<{time} seconds><|vision_start|><|video_pad|><|video_pad|><|vision_end|>" for time in (0.2, 1.2))
+    prompt = golden("box_track_header")["track_prompt"].replace("<|video_pad|>", groups)
+    assert rows(families["d3-turbo"], request)[0][0] == whole_prompt_tokenizer.encode(prompt)
+    moment = prepare(families["d3-turbo"], request).forest[0].children[0]
+    reads = [(len(moment.tokens) - 1 - read.offset, read.options) for read in moment.reads]
+    assert reads == [(12, 2), (9, 128), (6, 128), (3, 128), (0, 128)]
+
+
+def test_published_boxes(families, golden):
+    cases = golden("box_track_header")["boxes"]
+    assert len(cases) == 4
+    for case in cases:
+        edges = np.exp(-0.5 * ((np.arange(128) - np.array(case["centres"])[:, None]) / case["sigma"]) ** 2)
+        edges /= edges.cumsum(1)[:, -1:]
+        ours = locate(edges, families["d3-turbo"].settings.systemone.box_calibration)
+        assert ours["box"] == pytest.approx(case["box"], abs=1e-12)
+        assert ours["confidence"] == pytest.approx(case["confidence"], abs=1e-12)
+        assert locate(edges, ())["confidence"] == case["raw_confidence"]
+
+
+def test_published_windows(golden):
+    cases = golden("box_track_header")["windows"]
+    assert len(cases) == 5
+    for case in cases:
+        video = mock.Mock(count=case["total"], rate=case["fps"], size=(64, 64))
+        windows = sampling.windows(video.count, video.rate, case["rate"])
+        assert [list(np.ravel(pairs)) for pairs in windows] == case["windows"]
+        with mock.patch.object(Gallery, "video", return_value=video):
+            assert [[moment.time for moment in each] for each in Gallery().windows(None, case["rate"])] == case["times"]
 
 
 def test_header_lists_the_valid_questions(families, golden):
@@ -105,6 +151,8 @@ def test_header_lists_the_valid_questions(families, golden):
     request = case["request"] | {"questions": {"bad": {"type": "?"}} | case["request"]["questions"]}
     expected = golden("box_track_header")["header_v1_example"].values()
     assert rows(families["d3-ultra"], request) == ([row["ids"] for row in expected], 96)
+    request["images"] = [photo(64, 64)]
+    assert rows(families["d3-ultra"], request) == rows(families["d3-turbo"], request)  # media leaves it out
 
 
 def test_temperature_follows_the_question_count(families):
@@ -126,6 +174,8 @@ def test_answers_from_published_probabilities(golden):
 def test_benchmark_workloads_have_the_documented_token_counts(families):
     trees = [prepare(families["d3-turbo"], workload(count)).forest[0] for count in QUESTION_COUNTS]
     assert [(len(tree.tokens), tree.size.rows) for tree in trees] == [(276, n) for n in (337, 1059, 3351, 12630)]
+    others = [prepare(families["d3-turbo"], as_body(next(each.requests(0)))).tokens for each in WORKLOADS[4:]]
+    assert others == [1655, 13_948, 6118, 26_000, 131_072]
 
 
 awkward_text = strategies.lists(

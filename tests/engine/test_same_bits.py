@@ -9,6 +9,7 @@ import pytest
 
 from oneread import Engine
 from support import checkpoints
+from support.media import clip, photo
 from support.requests import TICKET, sized, workload
 
 TARGETS = [
@@ -48,6 +49,17 @@ def answers(engine, request):
     return given
 
 
+def media_requests(engine, seed=0):
+    images = [photo(200 + 53 * index, 330 - 31 * index, seed + index) for index in range(5)]
+    box, track = ({"type": kind, "instructions": "The fan"} for kind in ("box", "track"))
+    requests = [TICKET | {"images": each} for each in (images[:3], images[1:2], images[:2:-1], images[4:], [])]
+    requests.append(TICKET | {"videos": [clip(50 + seed)]})
+    if "track" in engine.card.question_types:
+        questions = TICKET["questions"] | {"box": box, "at": box | {"at": 2}, "track": track | {"rate": 2}}
+        requests.append({"state": "", "images": images[:1], "videos": [clip(70 + seed, 8)], "questions": questions})
+    return requests
+
+
 def test_alone_among_254_siblings_and_in_any_order(engine):
     request = workload(255) | {"state": TICKET["state"]}
     together, items = answers(engine, request), list(request["questions"].items())
@@ -77,10 +89,25 @@ def test_under_32_concurrent_callers(engine):
     ids=str,
 )
 def test_without_graphs_and_at_any_slab_size(start, engine, settings):
-    requests = [TICKET, workload(16), sized(engine.family, 257, [63, 64, 65, 129, 300])]
+    requests = [TICKET, workload(16), sized(engine.model.family, 257, [63, 64, 65, 129, 300])]
     with start(**settings) as other:
         assert [answers(other, request) for request in requests] == [answers(engine, request) for request in requests]
         assert other.card.conditions.fingerprint == engine.card.conditions.fingerprint
+
+
+def test_with_media_in_the_batch(start, engine):
+    if "image" not in engine.card.modalities:
+        pytest.skip("this model reads no media")
+    requests = media_requests(engine)
+    alone = [answers(engine, request) for request in requests]
+    assert len({str(each) for each in alone}) == len(requests)
+    for request, together in zip(requests, alone, strict=True):
+        for name, question in request["questions"].items():
+            assert answers(engine, request | {"questions": {name: question}})[name] == together[name]
+    # A new engine has encoded nothing yet, so its vision passes hold other mixtures of pictures.
+    for settings in ({}, {"max_num_batched_tokens": 192, "enforce_eager": True}):
+        with start(**settings) as other, ThreadPoolExecutor(32) as pool:
+            assert list(pool.map(functools.partial(answers, other), requests[::-1])) == alone[::-1]
 
 
 @pytest.mark.gpu
@@ -91,4 +118,6 @@ def test_nothing_compiles_once_the_engine_is_ready(engine, monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
     for questions in (1, 2, 3, 5, 17, 40, 90):
         answers(engine, workload(questions) | {"state": "fan " * questions})
+    for request in media_requests(engine, seed=9) if "image" in engine.card.modalities else []:
+        answers(engine, request)
     assert compiled == []

@@ -39,12 +39,17 @@ def llama(hidden, inner, heads, kv_heads):
     return sizes | fixed | {"num_key_value_heads": kv_heads}
 
 
+def tower(hidden, inner, heads, out):
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_heads": heads, "out_hidden_size": out}
+    return {"vision_config": sizes | {"depth": 1}}
+
+
 SHAPES = [
-    qwen(5120, 17408, 24, 4, 48),
-    qwen(4096, 12288, 16, 4, 32),
-    qwen(2560, 9216, 16, 4, 32),
-    qwen(2048, 6144, 8, 2, 16),
-    qwen(1024, 3584, 8, 2, 16),
+    qwen(5120, 17408, 24, 4, 48) | tower(1152, 4304, 16, 5120),
+    qwen(4096, 12288, 16, 4, 32) | tower(1152, 4304, 16, 4096),
+    qwen(2560, 9216, 16, 4, 32) | tower(1024, 4096, 16, 2560),
+    qwen(2048, 6144, 8, 2, 16) | tower(1024, 4096, 16, 2048),
+    qwen(1024, 3584, 8, 2, 16) | tower(768, 3072, 12, 1024),
     llama(576, 1536, 9, 3),
     llama(4096, 14336, 32, 8),
 ]
@@ -65,11 +70,12 @@ def test_gfx942_compiles_every_kernel_and_every_gemm_tile():
     kernels = report("gfx942")["kernels"]
     assert {kernel["name"] for kernel in kernels} == MATRIX_KERNELS | ROW_KERNELS
     gemms = [kernel["constants"] for kernel in kernels if kernel["name"] == "_gemm"]
-    assert {(gemm["BM"], gemm["BN"], gemm["EPILOGUE"]) for gemm in gemms} == {
+    assert {(gemm["BM"], gemm["BN"], gemm["EPILOGUE"]) for gemm in gemms} >= {
         (tile.rows, tile.columns, epilogue)
         for tile in rocm.tiles(304).gemm.candidates
         for epilogue in ("store", "add", "swiglu")
     }
+    assert {gemm["EPILOGUE"] for gemm in gemms} >= {"gelu_tanh", "gelu_erf"}
 
 
 @pytest.mark.gfx942

@@ -48,7 +48,7 @@ def test_a_malformed_question_fails_the_request_and_not_the_next(client):
 
 
 def test_a_long_question_is_a_400_with_the_count_and_the_limit(client, engine):
-    request = sized(engine.family, 900, [100, 125])
+    request = sized(engine.model.family, 900, [100, 125])
     reply = ask(client, request)
     assert reply.status_code == 400
     body = reply.json()

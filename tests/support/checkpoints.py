@@ -13,9 +13,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from oneread.bench.workloads import FORMS, REPORT, THINGS
 from oneread.engine.families import d3
+from oneread.engine.families.d3_wording import FIND, MEDIA_TOKENS, VISIBILITY
 
 CODES = ["".join(letters) for length in (1, 2) for letters in product(ascii_uppercase, repeat=length)][:255]
-CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *MEDIA_TOKENS]
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -42,7 +43,13 @@ QWEN = {
         "mrope_interleaved": True,
     },
 }
-VISION = {"depth": 1, "hidden_size": 64, "intermediate_size": 80, "num_heads": 2, "out_hidden_size": 128}
+# Like the 27B's, its head size and its MLP both need padding.
+VISION = {"depth": 2, "hidden_size": 192, "intermediate_size": 80, "num_heads": 4, "out_hidden_size": 128}
+ABILITIES = {
+    "question_types": ["box", "track"],
+    "image_placements": ["state", "instructions", "criteria"],
+    "box_calibration": [[0, 0], [0.5, 0.8], [1, 1]],
+}
 LLAMA = {
     "vocab_size": 2048,
     "hidden_size": 192,
@@ -64,9 +71,11 @@ LLAMA = {
 
 def write_d3(folder, text=None, **decision):
     """Like d3-turbo, with two shards. `text` and `decision` change config.json and decision_config.json."""
-    config = transformers.Qwen3_5Config(text_config=QWEN | (text or {}), vision_config=VISION)
-    model = _randomised(transformers.Qwen3_5Model(config))
     tokenizer = _write_tokenizer(folder)
+    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+    ids = dict(zip(names, map(tokenizer.token_to_id, MEDIA_TOKENS), strict=True))
+    config = transformers.Qwen3_5Config(text_config=QWEN | (text or {}), vision_config=VISION, **ids)
+    model = _randomised(transformers.Qwen3_5Model(config))
     config.save_pretrained(folder)
     tensors = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
     shards = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(tensors)}
@@ -76,6 +85,7 @@ def write_d3(folder, text=None, **decision):
     hidden = config.text_config.hidden_size
     save_file({"weight": torch.randn(255, hidden) * 1.5 / hidden**0.5}, folder / "readout.safetensors")
     settings = {"format_version": 1, "attention_mode": "prefix_bidir", "validated_length": 1024, "codes": CODES}
+    settings["systemone"] = ABILITIES
     settings["token_ids"] = [tokenizer.token_to_id(code) for code in CODES]
     write_json(folder / "decision_config.json", settings | decision)
     return folder
@@ -122,7 +132,9 @@ def _randomised(model):
     torch.manual_seed(0)
     plain_gains = model.config.model_type == "llama"
     for name, weight in model.named_parameters():
-        if weight.dim() > 1:
+        if "pos_embed" in name:
+            weight.normal_(0, 1)
+        elif weight.dim() > 1:
             weight.normal_(0, (3 if "o_proj" in name else 1) / weight[0].numel() ** 0.5)
         elif name.endswith("A_log"):
             weight.normal_(-3.5, 1)
@@ -141,11 +153,14 @@ def _tokenizer():
         [pre_tokenizers.Split(Regex(d3.WORDS), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
     )
     frame = "State:\n\nQuestion:\n\n\nOptions:\nNo / false Yes / true No\n\nReply Answer assistant user.\n\n"
+    frame += "visible:\ntop:\nbottom:\nleft:\nright:\nBox"
     words = [*CODES, *THINGS, *(form["instructions"] for form in FORMS)]
     trainer = trainers.BpeTrainer(
         vocab_size=2000, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
     )
-    tokenizer.train_from_iterator([d3.OPENING, frame, REPORT, *words, *(f" {word}" for word in words)], trainer)
+    texts = [d3.OPENING, frame, FIND, VISIBILITY, REPORT, *words, *(f" {word}" for word in words)]
+    # As in the released vocabulary, a colon does not merge with the line break after it.
+    tokenizer.train_from_iterator([piece for text in texts for piece in text.split(":")], trainer)
     tokenizer.add_special_tokens(CONTROL_TOKENS)
     tokenizer.add_tokens(["<think>", "</think>"])
     return tokenizer

@@ -8,12 +8,18 @@ import json
 import re
 import sys
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from oneread.engine.media.picture import Picture
 from oneread.engine.model.config import DecoderConfig
 from oneread.engine.model.decoder import Decoder, finish
+from oneread.engine.model.vision import VisionTower
+from oneread.engine.model.vision_config import PREFIX, VisionConfig
+from oneread.engine.model.weights import within
+from oneread.engine.runtime.encoder import Encoder
 from oneread.engine.runtime.runner import Runner
 from oneread.platforms import Platform, cuda, rocm
 from oneread.platforms.device import Device
@@ -72,6 +78,16 @@ def describe(kernel):
     }
 
 
+def blank_weights(config):
+    return lambda name: torch.empty(config.tensor_shapes()[name], dtype=torch.bfloat16)
+
+
+def blank_picture(size):
+    picture = Picture(size)
+    picture.fill([np.zeros((*size, 3), np.uint8)])
+    return picture
+
+
 def main(target_name, configs):
     target, tiles = TARGETS[target_name]
     triton.runtime.driver.set_active(StandInDriver(target))
@@ -79,14 +95,16 @@ def main(target_name, configs):
     platform, late = Platform(device, torch.bfloat16, triton_kernels(tiles)), 0
     # Nothing runs, so nothing needs values, and memory that is never touched costs nothing.
     torch.Tensor.copy_ = lambda self, source, non_blocking=False: self
-    for config in map(DecoderConfig.model_validate, configs):
-        shapes = config.tensor_shapes()
-        readout = torch.empty(255, config.hidden_size)
-        decoder = Decoder(
-            lambda name, shapes=shapes: torch.empty(shapes[name], dtype=torch.bfloat16), readout, config, platform
-        )
-        runner = Runner(decoder, platform, max_rows=4096, graphs=False)
+    for file in configs:
+        config, encoder = DecoderConfig.model_validate(file), None
+        decoder = Decoder(blank_weights(config), torch.empty(255, config.hidden_size), config, platform)
+        if "vision_config" in file:
+            vision = VisionConfig.model_validate(file)
+            encoder = Encoder(VisionTower(within(blank_weights(vision), PREFIX), vision, platform))
+        runner = Runner(decoder, encoder, platform, max_rows=4096, graphs=False)
         ready = len(compiled_kernels())
+        if encoder:
+            finish(encoder.encode(map(blank_picture, [(1280, 1280), (96, 32), (320, 576)])))
         for forest in ([segment(1)], [segment(277, *map(segment, range(1, 256)))], [segment(4097), segment(15)]):
             finish(runner.run(forest))
         late += len(compiled_kernels()) - ready

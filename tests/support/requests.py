@@ -2,6 +2,8 @@
 
 from oneread.bench.workloads import Workload
 from oneread.engine.decisions.request import Request
+from oneread.engine.families.passage import Passage
+from oneread.engine.families.prompt import Query
 
 TICKET = {
     "state": {"note": "The fan of the compressor stopped, and the cold room is warm.", "hour": 2.5, "site": "Köln"},
@@ -18,7 +20,7 @@ def workload(questions, seed=0):
 
 
 def prepare(family, request):
-    return family.prepare(Request.parse(request, max_questions=255))
+    return family.prepare(Request.parse(request, max_questions=255), budget=10**7)
 
 
 def sized(family, state_tokens, question_tokens):
@@ -37,8 +39,14 @@ def sized(family, state_tokens, question_tokens):
 
     def lengths(request):
         parsed = Request.parse(request, max_questions=255)
-        blocks = family.prompt.blocks(parsed.state, parsed.questions, limit=10**6)
-        return len(blocks.state), [len(ids) for ids in blocks.questions.values()]
+        queries = {
+            name: Query(
+                [family.prompt.selection_text(each)], [], [family.prompt.selection_ending(each, Passage())], None
+            )
+            for name, each in parsed.questions.items()
+        }
+        rows = [row for [row] in family.prompt.rows(parsed.state, queries, 10**6, 10**6).values()]
+        return rows[0].state.tokens, [row.question.tokens for row in rows]
 
     state, [question] = lengths(build(0, [0]))
     request = build(state_tokens - state, [tokens - question for tokens in question_tokens])

@@ -1,0 +1,165 @@
+"""A request's images and videos, still unread, and the places where its text refers to them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ahocorasick_rs import AhoCorasick, MatchKind
+
+from .errors import Location, RequestError
+from .values import as_text
+
+MAX_ATTACHMENTS = 1024  # and as many uses of them
+MAX_REFERENCE_BYTES, MAX_ALL_REFERENCES_BYTES = 1024, 65_536
+MAX_SEARCHED_CHARACTERS = 2**22
+
+# In a question's text, an image is its asset's number between two MARKs. No caller's text holds a lone surrogate.
+MARK = "\ud800"
+UNQUOTE = "\ud801"  # flanks a JSON string that is nothing but an image
+
+
+@dataclass(frozen=True, eq=False)
+class Medium:
+    """An image or a video, as it was sent."""
+
+    location: Location
+    value: Any
+    is_video: bool
+    folder: Path | None  # where relative paths start; None if the request may name no file
+
+    def error(self, problem: str, limit: int | None = None) -> RequestError:
+        field, item = self.location
+        return RequestError(f"{field}[{item!r:.80}]: {problem}", self.location, reason="media", limit=limit)
+
+
+class Attachments:
+    def __init__(self, fields: Mapping[str, Any], folder: Path | None) -> None:
+        # These two stand in front of the state's text.
+        self.images, self.videos = (_listed(fields, field, folder) for field in ("images", "videos"))
+        self._named = _assets(fields, folder)
+        self.assets = list(self._named.values())
+        self._finder = AhoCorasick(list(self._named), MatchKind.LeftmostLongest) if self._named else None
+        self._used: list[Medium] = [*self.images, *self.videos]
+        self._searched = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.images or self.videos or self.assets)
+
+    def state_text(self, state: Any) -> str:
+        """Each image that the state refers to moves to the front, and the text calls it by its number there."""
+
+        def numbered(asset: int, _: bool) -> str:
+            self.images.append(self.assets[asset])
+            return f"[image {len(self.images)}]"
+
+        state = self._without_leading_media(state)
+        return "" if state is None else self._text(state, numbered)
+
+    def question_text(self, value: Any) -> str:
+        """Each image stays where the text refers to it. See `pieces`."""
+
+        def marked(asset: int, is_whole_string: bool) -> str:
+            flank = UNQUOTE if is_whole_string else ""
+            return f"{flank}{MARK}{asset}{MARK}{flank}"
+
+        text = self._text(value, marked)
+        return text.replace(f'"{UNQUOTE}', "").replace(f'{UNQUOTE}"', "").replace(UNQUOTE, "")
+
+    def pieces(self, text: str) -> tuple[list[str], list[Medium]]:
+        """A question's plain pieces, and the images that stand between them."""
+        parts = text.split(MARK)
+        return parts[::2], [self.assets[int(number)] for number in parts[1::2]]
+
+    def check_all_used(self) -> None:
+        used = set(self._used)
+        if unused := [asset for asset in self.assets if asset not in used]:
+            raise unused[0].error("nothing in the state or the questions refers to this asset")
+
+    def _without_leading_media(self, state: Any) -> Any:
+        """A state like [image, ..., video, ..., item] is that item, with the media in front of it."""
+        items = list(state) if isinstance(state, list | tuple) else [state]
+        media = [self._named.get(item) if isinstance(item, str) else None for item in items]
+        if media and media[-1] is not None and media[-1].is_video:
+            items, media = [*items, None], [*media, None]
+        leading = [medium for medium in media[:-1] if medium is not None]
+        if not leading or len(leading) < len(media) - 1 or media[-1] is not None:
+            return state
+        for medium in leading:
+            self._use(medium)
+            (self.videos if medium.is_video else self.images).append(medium)
+        return items[-1]
+
+    def _text(self, value: Any, replacement: Callable[[int, bool], str]) -> str:
+        text = as_text(value)  # also refuses what could pass for a MARK
+        if self._finder is None:
+            return text
+        self._searched += len(text)
+        if self._searched > MAX_SEARCHED_CHARACTERS:
+            raise RequestError(
+                f"a request with assets may have {MAX_SEARCHED_CHARACTERS} characters of text, and this one has more",
+                limit=MAX_SEARCHED_CHARACTERS,
+            )
+        return as_text(self._replaced(value, self._finder, replacement), marked=True)
+
+    def _replaced(self, value: Any, finder: AhoCorasick, replacement: Callable[[int, bool], str]) -> Any:
+        """Only string values are searched, never keys."""
+        if isinstance(value, Mapping):
+            return {key: self._replaced(each, finder, replacement) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._replaced(each, finder, replacement) for each in value]
+        if not isinstance(value, str):
+            return value
+        parts, done = [], 0
+        for asset, start, end in finder.find_matches_as_indexes(value):
+            if self.assets[asset].is_video:
+                raise self.assets[asset].error('a video can only lead the state, as in ["<video>", "the text"]')
+            self._use(self.assets[asset])
+            parts += [value[done:start], replacement(asset, end - start == len(value))]
+            done = end
+        return "".join(parts) + value[done:]
+
+    def _use(self, medium: Medium) -> None:
+        self._used.append(medium)
+        if len(self._used) > MAX_ATTACHMENTS:
+            raise medium.error(f"the request shows media more than {MAX_ATTACHMENTS} times", MAX_ATTACHMENTS)
+
+
+def _listed(fields: Mapping[str, Any], field: str, folder: Path | None) -> list[Medium]:
+    values = [] if fields.get(field) is None else fields[field]
+    if not isinstance(values, list | tuple):
+        raise RequestError(f"{field} must be a list", (field,))
+    _check_count(field, len(values))
+    return [Medium((field, index), value, field == "videos", folder) for index, value in enumerate(values)]
+
+
+def _assets(fields: Mapping[str, Any], folder: Path | None) -> dict[str, Medium]:
+    sent = {} if fields.get("assets") is None else fields["assets"]
+    if not isinstance(sent, Mapping):
+        raise RequestError("assets must map references to images or videos", ("assets",))
+    _check_count("assets", len(sent))
+    assets, total = {}, 0
+    for reference, value in sent.items():
+        kind = value.get("type", "image") if isinstance(value, Mapping) else "image"
+        asset = assets[reference] = Medium(("assets", str(reference)), value, kind == "video", folder)
+        if kind not in ("image", "video"):
+            raise asset.error(f"an asset's type is image or video, not {kind!r:.80}")
+        if not isinstance(reference, str) or not reference.strip() or not _is_unicode(reference):
+            raise asset.error("a reference must be text that is not blank")
+        total += (size := len(reference.encode()))
+        if size > MAX_REFERENCE_BYTES or total > MAX_ALL_REFERENCES_BYTES:
+            raise asset.error(
+                f"a reference may have {MAX_REFERENCE_BYTES} bytes, and all together {MAX_ALL_REFERENCES_BYTES}"
+            )
+    return assets
+
+
+def _is_unicode(text: str) -> bool:
+    return text == text.encode(errors="replace").decode()
+
+
+def _check_count(field: str, count: int) -> None:
+    if count > MAX_ATTACHMENTS:
+        raise RequestError(
+            f"the request has {count} {field}, over the limit of {MAX_ATTACHMENTS}", (field,), limit=MAX_ATTACHMENTS
+        )

@@ -1,0 +1,53 @@
+"""From a distribution over each of four edges, to one box and how far to trust it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+EDGES = ("top", "bottom", "left", "right")
+BINS = 128
+DRAWS = 512
+HIT_OVERLAP = 0.5
+PHI = 1.1673039782614187  # the root of x^5 = x + 1. Its powers spread points evenly in four dimensions.
+
+Calibration = Sequence[tuple[float, float]]  # knots from raw to calibrated confidence; may be empty
+Floats = NDArray[np.float64]
+
+
+def locate(edges: Sequence[Sequence[float]], calibration: Calibration) -> dict[str, Any]:
+    """`edges` is [4, BINS] probabilities. The box is in fractions of the picture, from its top left corner."""
+    p, centres = np.array(edges), (np.arange(BINS) + 0.5) / BINS
+    # Summed from left to right, as the calibration was: an overlap of exactly one half can turn on the last bit.
+    totals = p.cumsum(1)[:, -1:]
+    top, bottom, left, right = ((p * centres).cumsum(1)[:, -1:] / totals).ravel().tolist()
+    box = (*_ordered(top, bottom), *_ordered(left, right))
+
+    # The raw confidence is how often a box drawn from the distributions overlaps the reported one.
+    quantiles = (0.5 + (1 / PHI) ** np.arange(1, 5)[:, None] * np.arange(1, DRAWS + 1)) % 1
+    bins = [
+        np.searchsorted(cumulative, wanted) for cumulative, wanted in zip(p.cumsum(1) / totals, quantiles, strict=True)
+    ]
+    confidence = float(np.mean(_overlap(centres[np.minimum(bins, BINS - 1)], box) >= HIT_OVERLAP))
+    if calibration:
+        confidence = float(np.interp(confidence, *np.transpose(calibration)))
+    return {"box": dict(zip(EDGES, box, strict=True)), "confidence": confidence}
+
+
+def _ordered(low: float, high: float) -> tuple[float, float]:
+    """Edges that cross are not swapped. They become one bin, midway between them."""
+    if low < high:
+        return low, high
+    middle = (low + high) / 2
+    return max(0.0, middle - 0.5 / BINS), min(1.0, middle + 0.5 / BINS)
+
+
+def _overlap(draws: Floats, box: Sequence[float]) -> Floats:
+    """Intersection over union, for [4, DRAWS] edges. It is 0 for a draw whose edges cross."""
+    (top, bottom, left, right), (tops, bottoms, lefts, rights) = box, draws
+    height = (np.minimum(bottoms, bottom) - np.maximum(tops, top)).clip(0)
+    width = (np.minimum(rights, right) - np.maximum(lefts, left)).clip(0)
+    areas = (bottom - top) * (right - left) + (bottoms - tops).clip(0) * (rights - lefts).clip(0)
+    overlap: Floats = height * width / (areas - height * width)
+    return overlap

@@ -1,0 +1,123 @@
+"""How a d3 prompt words each type of question, and shows images and video."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from ..decisions.attachments import MARK, Medium
+from ..decisions.boxes import BINS, EDGES
+from ..decisions.errors import malformed
+from ..decisions.questions import Box, Question, Selection, Track
+from ..decisions.request import Request
+from ..media.gallery import Gallery, Moment
+from ..runtime.forest import Read
+from .d3_config import DecisionConfig
+from .passage import Passage, Shown
+from .prompt import Answering, Ending, Prompt, Query
+
+CLOSING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+FIND = (
+    ":\nFind the target{when}. Give its top, bottom, left and right edges, each as a code on a 128-step scale across "
+    "the image: A is the top or left side, EE the bottom or right side.{visibility}\n\nReply with the edge codes."
+)
+VISIBILITY = "\nAlso say whether the target is visible then: A no, B yes."
+MEDIA_TOKENS = ("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
+MAX_VIDEO_TOKENS = 16_384  # of all the videos in one state
+AT_SLACK = 1.0  # seconds past the last moment that `at` may name
+
+
+class Wording:
+    """For one request. Whatever its questions have in common is made once."""
+
+    def __init__(self, request: Request, prompt: Prompt, settings: DecisionConfig, media_ids: Sequence[int]) -> None:
+        self.request, self.prompt, self.abilities = request, prompt, settings.systemone
+        self.calibration = self.abilities.box_calibration or settings.box_calibration
+        self.start, self.end, self.image_pad, self.video_pad = media_ids
+        self.gallery = Gallery()
+        self.images = Passage.join(map(self._image, request.media.images))
+        self._moments_by_rate: dict[int, list[tuple[float, Passage]]] = {}
+        self._ending_cache: dict[tuple[float | None, bool], tuple[list[int], tuple[Read, ...]]] = {}
+
+    def query(self, question: Question) -> Query:
+        self._check_placement("instructions", question.instructions)
+        if isinstance(question, Box | Track):
+            text = f":\n{question.instructions}\n\nBox"
+            endings, answer = self._box(question) if isinstance(question, Box) else self._track(question)
+        else:
+            text = self.prompt.selection_text(question)
+            endings, answer = self._selection(question)
+        texts, images = self.request.media.pieces(text)
+        return Query(texts, [self._image(image) for image in images], endings, answer)
+
+    def _selection(self, question: Selection) -> tuple[list[Ending], Answering]:
+        self._check_placement("criteria", "".join(question.options))
+        return [self.prompt.selection_ending(question, self._all_media)], lambda reads: question.answer(*reads)
+
+    def _box(self, question: Box) -> tuple[list[Ending], Answering]:
+        target, time = self.request.target(question), None
+        if (at := question.at) is None:
+            media = self._all_media
+        else:
+            moments = self._moments(target, rate=1)
+            if at > moments[-1][0] + AT_SLACK:
+                raise malformed(f"at {at!r:.80} s is outside the clip", "at_out_of_range")
+            time, media = min(moments, key=lambda moment: abs(moment[0] - at))
+        return [self._find(media, time, False)], lambda reads: question.answer(reads, self.calibration, time)
+
+    def _track(self, question: Track) -> tuple[list[Ending], Answering]:
+        if question.rate not in self.abilities.track_rates:
+            raise malformed(f"this model tracks at rates {list(self.abilities.track_rates)}, not {question.rate}")
+        moments = self._moments(self.request.target(question), question.rate)
+        endings, times = [self._find(media, time, True) for time, media in moments], [time for time, _ in moments]
+        return endings, lambda reads: question.answer(reads, self.calibration, times)
+
+    def _find(self, media: Passage, time: float | None, visibility: bool) -> Ending:
+        """The reply is a list of labels with nothing filled in. The model is read at each label's colon."""
+        if (time, visibility) not in self._ending_cache:
+            when = "" if time is None else f" in the video frame at {time:.1f} seconds"
+            labels = {"visible": 2} if visibility else {}
+            labels |= dict.fromkeys(EDGES, BINS)
+            encode, colons = self.prompt.tokenizer.template, []
+            ids = encode(FIND.format(when=when, visibility=VISIBILITY if visibility else "") + CLOSING, after="Box")
+            for label in labels:
+                ids += encode(f"\n{label}:" if colons else f"{label}:")
+                colons.append(len(ids) - 1)
+            reads = (Read(colon - len(ids), 0, codes) for colon, codes in zip(colons, labels.values(), strict=True))
+            self._ending_cache[time, visibility] = ids, tuple(reads)
+        return Ending(media, *self._ending_cache[time, visibility])
+
+    def _moments(self, medium: Medium, rate: int) -> list[tuple[float, Passage]]:
+        """Each moment's time, with the media of its window."""
+        video, limit = self.gallery.video(medium), self.abilities.box_video_max_seconds
+        if (seconds := round(video.count / video.rate, 1)) > limit:
+            problem = f"the video lasts {seconds} s, over this model's limit of {limit:g} s for box and track"
+            raise malformed(problem, "box_video_too_long")
+        if rate not in self._moments_by_rate:
+            windows = [
+                (each, Passage.join([self.images, self._video(each)])) for each in self.gallery.windows(medium, rate)
+            ]
+            self._moments_by_rate[rate] = [(moment.time, media) for window, media in windows for moment in window]
+        return self._moments_by_rate[rate]
+
+    @cached_property
+    def _all_media(self) -> Passage:
+        videos, tokens = [], 0
+        for medium in self.request.media.videos:
+            videos.append(self._video(self.gallery.overview(medium)))
+            if (tokens := tokens + videos[-1].media_tokens) > MAX_VIDEO_TOKENS:
+                problem = f"with this one the videos have {tokens} tokens, over the limit of {MAX_VIDEO_TOKENS}"
+                raise medium.error(problem, MAX_VIDEO_TOKENS)
+        return Passage.join([self.images, *videos])
+
+    def _image(self, medium: Medium) -> Passage:
+        return Passage(([self.start], Shown(self.gallery.image(medium), self.image_pad), [self.end]))
+
+    def _video(self, moments: Sequence[Moment]) -> Passage:
+        parts: list[list[int] | Shown] = []
+        for time, picture in moments:
+            stamp = self.prompt.tokenizer.template(f"<{time:.1f} seconds>")
+            parts += [[*stamp, self.start], Shown(picture, self.video_pad), [self.end]]
+        return Passage(([self.start], *parts, [self.end]))
+
+    def _check_placement(self, place: str, text: str) -> None:
+        if MARK in text and place not in self.abilities.image_placements:
+            raise malformed(f"this model takes no images in a question's {place}", "question_images_unsupported")

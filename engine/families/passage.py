@@ -1,0 +1,64 @@
+"""A stretch of a prompt. Joining passages copies no tokens, so a request's size is known before any array is built."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ..media.picture import Picture
+from ..runtime.forest import Ints, Read, Segment, text_positions
+
+
+class Shown(NamedTuple):
+    picture: Picture
+    placeholder: int  # the token that stands for each of its cells
+
+
+@dataclass(frozen=True, eq=False)
+class Passage:
+    parts: tuple[list[int] | Shown, ...] = ()
+
+    @classmethod
+    def join(cls, pieces: Iterable["Passage | list[int] | Shown"]) -> "Passage":
+        return cls(tuple(part for each in pieces for part in (each.parts if isinstance(each, Passage) else [each])))
+
+    @cached_property
+    def tokens(self) -> int:
+        return sum(len(part.picture if isinstance(part, Shown) else part) for part in self.parts)
+
+    @property
+    def media_tokens(self) -> int:
+        return sum(len(part.picture) for part in self.parts if isinstance(part, Shown))
+
+    @cached_property
+    def extent(self) -> int:
+        """How far it moves the position on. A picture counts for its longer side."""
+        return sum(max(part.picture.grid) if isinstance(part, Shown) else len(part) for part in self.parts)
+
+    def segment(
+        self, position: int, causal: bool, reads: Iterable[Read] = (), children: Iterable[Segment] = ()
+    ) -> Segment:
+        """The offsets of `reads` count back from the end: -1 is the last token."""
+        ids, positions, pictures = np.empty(self.tokens, np.int32), text_positions(position, self.tokens), []
+        offset = lag = 0  # how far positions have fallen behind offsets
+        for part in self.parts:
+            size = len(part.picture if isinstance(part, Shown) else part)
+            here = slice(offset, offset + size)
+            if isinstance(part, Shown):
+                ids[here], positions[here] = part.placeholder, position + offset - lag + _cells(part.picture)
+                pictures.append((offset, part.picture))
+                lag += size - max(part.picture.grid)
+            else:
+                ids[here] = part
+                if lag:
+                    positions[here] -= lag
+            offset += size
+        placed = tuple(Read(self.tokens + back, first, options) for back, first, options in reads)
+        return Segment(ids, positions, causal, placed, tuple(children), tuple(pictures))
+
+
+def _cells(picture: Picture) -> Ints:
+    """(0, row, column) for each token."""
+    return np.indices((1, *picture.grid), np.int32).reshape(3, -1).T

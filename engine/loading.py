@@ -1,0 +1,66 @@
+"""From a checkpoint to a runner that is warmed up."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import StartupError
+from ..platforms import Platform
+from .families import Family, open_family
+from .model.checkpoint import Checkpoint
+from .model.config import DecoderConfig, Shape
+from .model.decoder import Decoder, check_fit
+from .model.vision import VisionTower
+from .model.vision_config import PREFIX, VisionConfig
+from .model.weights import LoadFormat, Weights, dummy_weights, stored_names, stored_weights, with_progress, within
+from .runtime.encoder import Encoder
+from .runtime.runner import Runner
+
+
+@dataclass(frozen=True)
+class Model:
+    """A checkpoint that has been checked, with none of its weights on the device yet."""
+
+    checkpoint: Checkpoint
+    config: DecoderConfig
+    vision: VisionConfig | None
+    family: Family
+    weights: Weights
+    dummy: bool
+
+    @classmethod
+    def open(cls, checkpoint: Checkpoint, platform: Platform, load_format: LoadFormat) -> "Model":
+        config, dummy = checkpoint.parse(DecoderConfig, "config.json"), load_format == "dummy"
+        check_fit(config, platform)
+        family = open_family(checkpoint, config)
+        vision = _vision_config(checkpoint, dummy) if family.reads_media else None
+        if vision:
+            platform.check_shapes([vision.hidden_size], [vision.padded_head_dim])
+            if vision.out_hidden_size != config.hidden_size:
+                raise StartupError(f"the vision tower of {checkpoint.name} does not end in the decoder's hidden size")
+        place, shapes = platform.device.place, _network_shapes(config, vision) | family.readout_shapes()
+        weights = dummy_weights(shapes, place) if dummy else stored_weights(checkpoint, shapes, place)
+        return cls(checkpoint, config, vision, family, weights, dummy)
+
+    def load(self, platform: Platform, max_rows: int, graphs: bool) -> Runner:
+        try:
+            readout, encoder = self.family.readout(self.weights), None
+            with with_progress(self.weights, _network_shapes(self.config, self.vision)) as weights:
+                decoder = Decoder(weights, readout, self.config, platform)
+                if self.vision:
+                    encoder = Encoder(VisionTower(within(weights, PREFIX), self.vision, platform))
+            return Runner(decoder, encoder, platform, max_rows, graphs)
+        except torch.OutOfMemoryError as error:
+            raise StartupError(f"{self.checkpoint.name} does not fit in the free memory of the GPU") from error
+
+
+def _vision_config(checkpoint: Checkpoint, dummy: bool) -> VisionConfig | None:
+    """A checkpoint may leave out the tower's weights, and then serves text alone."""
+    if not checkpoint.json("config.json").get("vision_config"):
+        return None
+    present = dummy or any(name.startswith(PREFIX) for name in stored_names(checkpoint))
+    return checkpoint.parse(VisionConfig, "config.json") if present else None
+
+
+def _network_shapes(config: DecoderConfig, vision: VisionConfig | None) -> dict[str, Shape]:
+    return config.tensor_shapes() | (vision.tensor_shapes() if vision else {})

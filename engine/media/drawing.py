@@ -1,0 +1,88 @@
+"""A request's picture or clip, with the answers' boxes drawn on it."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from itertools import cycle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from ..decisions.attachments import Medium
+from ..decisions.errors import RequestError
+from ..decisions.questions import Box, Track
+from ..decisions.request import Request
+from .images import Still
+from .picture import Pixels
+from .videos import open_video
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+VIDEO_CODECS = {".mp4": "h264", ".mov": "h264", ".mkv": "h264", ".webm": "libvpx-vp9"}
+COLOURS = ("#e6194b", "#0082c8", "#3cb44b", "#f58231", "#911eb4", "#008080")
+
+
+class Mark(NamedTuple):
+    label: str
+    colour: str
+    box: Mapping[str, float]
+    start: float  # seconds between which it shows, in a video
+    end: float
+
+
+class Drawing:
+    """Making one checks that the request has something to draw, so that a mistake shows before the model loads."""
+
+    def __init__(self, request: Request, path: Path) -> None:
+        self.path, suffix = path, path.suffix.lower()
+        if suffix not in (*IMAGE_SUFFIXES, *VIDEO_CODECS):
+            raise RequestError(f"cannot draw to {path}: end it in one of {', '.join((*IMAGE_SUFFIXES, *VIDEO_CODECS))}")
+        targets: dict[Medium, dict[str, Box | Track]] = defaultdict(dict)
+        for name, question in request.questions.items():
+            if isinstance(question, Box | Track):
+                targets[request.target(question)][name] = question
+        fitting = [medium for medium in targets if medium.is_video == (suffix in VIDEO_CODECS)]
+        if len(fitting) != 1:
+            kind = "video" if suffix in VIDEO_CODECS else "image"
+            raise RequestError(
+                f"cannot draw to {path}: box and track questions look in {len(fitting)} {kind}s, not one"
+            )
+        self.medium, self.questions = fitting[0], targets[fitting[0]]
+
+    def write(self, answers: Mapping[str, Any]) -> None:
+        marks = []
+        for (name, question), colour in zip(self.questions.items(), cycle(COLOURS)):
+            reach = 0.5 / question.rate if isinstance(question, Track) else 0.5
+            for moment in answers[name].get("track", [answers[name]]):
+                if "box" in moment and moment.get("visible", 1) >= 0.5:
+                    label, time = f"{ascii(name)[1:-1]:.40} {moment['confidence']:.2f}", moment.get("time", 0)
+                    marks.append(Mark(label, colour, moment["box"], time - reach, time + reach))
+        if self.medium.is_video:
+            self._write_video(marks)
+        else:
+            _marked(Still(self.medium).decode(), marks).save(self.path)
+
+    def _write_video(self, marks: Sequence[Mark]) -> None:
+        video = open_video(self.medium)
+        with av.open(f"file:{self.path}", "w") as container:
+            rate = Fraction(video.rate).limit_denominator(1001)
+            stream: Any = container.add_stream(VIDEO_CODECS[self.path.suffix.lower()], rate)
+            stream.height, stream.width = (side + side % 2 for side in video.size)  # 4:2:0 needs even sides
+            for number, pixels in enumerate(video.frames(range(video.count))):
+                shown = [mark for mark in marks if mark.start <= number / video.rate < mark.end]
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(np.array(_marked(pixels, shown)), "rgb24")))
+            container.mux(stream.encode())
+
+
+def _marked(pixels: Pixels, marks: Sequence[Mark]) -> Image.Image:
+    image = Image.fromarray(pixels)
+    pen, line = ImageDraw.Draw(image), max(2, max(image.size) // 300)
+    font = ImageFont.load_default(size=6 * line)
+    for label, colour, box, _, _ in marks:
+        corner = box["left"] * image.width, box["top"] * image.height
+        pen.rectangle((*corner, box["right"] * image.width, box["bottom"] * image.height), outline=colour, width=line)
+        pen.rectangle(pen.textbbox(corner, label, font, anchor="lt"), fill=colour)
+        pen.text(corner, label, "white", font, anchor="lt")
+    return image

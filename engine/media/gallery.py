@@ -1,0 +1,89 @@
+"""One request's pictures. Each file is opened once, and each picture decoded once, however often it is shown."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from ..decisions.attachments import Medium
+from . import sampling
+from .images import Still
+from .picture import Picture, Pixels, Size, frame_size, image_size
+from .pixels import resized
+from .sampling import Pair
+from .videos import Video, open_video
+
+MAX_REQUEST_PIXELS = 2**30  # in all its images together, before resizing
+MAX_VIDEOS = 16
+
+
+class Moment(NamedTuple):
+    time: float  # seconds, midway between the two frames
+    picture: Picture
+
+
+class Gallery:
+    def __init__(self) -> None:
+        self._images: dict[Medium, tuple[Still, Picture]] = {}
+        self._videos: dict[Medium, Video] = {}
+        self._pairs: dict[Video, dict[tuple[Pair, Size], Picture]] = defaultdict(dict)
+        self._pixels = 0
+
+    def image(self, medium: Medium) -> Picture:
+        if medium not in self._images:
+            still = Still(medium)
+            self._pixels += math.prod(still.size)
+            if self._pixels > MAX_REQUEST_PIXELS:
+                problem = f"the request's images are over the limit of {MAX_REQUEST_PIXELS} pixels together"
+                raise medium.error(problem, MAX_REQUEST_PIXELS)
+            self._images[medium] = still, Picture(image_size(still.size))
+        return self._images[medium][1]
+
+    def video(self, medium: Medium) -> Video:
+        if medium not in self._videos:
+            if len(self._videos) == MAX_VIDEOS:
+                raise medium.error(f"the request is over the limit of {MAX_VIDEOS} videos", MAX_VIDEOS)
+            self._videos[medium] = open_video(medium)
+        return self._videos[medium]
+
+    def overview(self, medium: Medium) -> list[Moment]:
+        video = self.video(medium)
+        return self._moments(video, sampling.overview(video.count, video.rate))
+
+    def windows(self, medium: Medium, rate: int) -> list[list[Moment]]:
+        video = self.video(medium)
+        return [self._moments(video, pairs) for pairs in sampling.windows(video.count, video.rate, rate)]
+
+    def decoding(self, shown: Collection[Picture]) -> list[Callable[[], None]]:
+        """The jobs that fill these pictures, one to a file. They may run at the same time."""
+        jobs: list[Callable[[], None]] = []
+        jobs += [partial(_decode_image, still, picture) for still, picture in self._images.values() if picture in shown]
+        for video, pairs in self._pairs.items():
+            if wanted := [(pair, picture) for (pair, _), picture in pairs.items() if picture in shown]:
+                jobs.append(partial(_decode_video, video, wanted))
+        return jobs
+
+    def _moments(self, video: Video, pairs: Sequence[Pair]) -> list[Moment]:
+        size, known = frame_size(video.size, 2 * len(pairs)), self._pairs[video]
+        return [
+            Moment((pair[0] / video.rate + pair[1] / video.rate) / 2, known.setdefault((pair, size), Picture(size)))
+            for pair in pairs
+        ]
+
+
+def _decode_image(still: Still, picture: Picture) -> None:
+    picture.fill([resized(still.decode(), picture.size)])
+
+
+def _decode_video(video: Video, wanted: Sequence[tuple[Pair, Picture]]) -> None:
+    sizes: dict[int, set[Size]] = defaultdict(set)
+    for pair, picture in wanted:
+        for number in pair:
+            sizes[number].add(picture.size)
+    numbers = sorted(sizes)
+    small: dict[tuple[int, Size], Pixels] = {}
+    for number, frame in zip(numbers, video.frames(numbers), strict=True):
+        small |= {(number, size): resized(frame, size) for size in sizes[number]}
+    for pair, picture in wanted:
+        picture.fill([small[number, picture.size] for number in pair])

@@ -1,0 +1,101 @@
+"""Still images, read as a viewer shows them: upright, in 8-bit RGB, with transparency on white."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from ..decisions.attachments import Medium
+from ..decisions.errors import RequestError
+from .picture import MAX_ASPECT_RATIO, Pixels, Size
+from .sources import read_bytes
+
+FORMATS = ("JPEG", "PNG", "WEBP")
+MAX_IMAGE_PIXELS = 64_000_000
+
+# What makes the stored image upright, for EXIF orientations 2 to 8. From 5 on, the sides swap.
+UPRIGHTING = (
+    Image.Transpose.FLIP_LEFT_RIGHT,
+    Image.Transpose.ROTATE_180,
+    Image.Transpose.FLIP_TOP_BOTTOM,
+    Image.Transpose.TRANSPOSE,
+    Image.Transpose.ROTATE_270,
+    Image.Transpose.TRANSVERSE,
+    Image.Transpose.ROTATE_90,
+)
+
+
+class Still:
+    """Making one reads only the header."""
+
+    def __init__(self, medium: Medium) -> None:
+        self.medium, value = medium, medium.value
+        self._source = value if isinstance(value, Image.Image | np.ndarray) else read_bytes(medium)
+        with self._opened() as image:
+            self._orientation = _orientation(image)
+            self.size: Size = image.size if self._orientation >= 5 else (image.height, image.width)
+            check_size(self.size, MAX_IMAGE_PIXELS, medium)
+            # A phone's JPEG may hold further pictures, such as a depth map. Viewers show the first.
+            if getattr(image, "is_animated", False) and image.format in ("PNG", "WEBP"):
+                raise medium.error("the image is animated; send one frame, or a video")
+
+    def decode(self) -> Pixels:
+        with self._opened() as image:
+            view = _in_rgb(image)
+            return np.array(view.transpose(UPRIGHTING[self._orientation - 2]) if self._orientation > 1 else view)
+
+    @contextmanager
+    def _opened(self) -> Iterator[Image.Image]:
+        try:
+            if isinstance(self._source, bytes):
+                yield Image.open(io.BytesIO(self._source), formats=FORMATS)
+            elif isinstance(self._source, Image.Image):
+                yield self._source
+            elif (
+                self._source.dtype == np.uint8 and self._source.shape[2:] in ((), (3,), (4,)) and self._source.ndim > 1
+            ):
+                yield Image.fromarray(self._source)
+            else:
+                found = f"{self._source.dtype} {list(self._source.shape)}"
+                raise self.medium.error(f"an image array must be uint8 [height, width, 3], not {found}")
+        except RequestError:
+            raise
+        except UnidentifiedImageError as error:
+            raise self.medium.error("this is not a PNG, JPEG or WebP image, or its header is cut off") from error
+        except Image.DecompressionBombError as error:
+            raise self.medium.error(f"it is over the limit of {MAX_IMAGE_PIXELS} pixels", MAX_IMAGE_PIXELS) from error
+        except Exception as error:  # Pillow's decoders raise errors of many types
+            raise self.medium.error(f"the image is damaged or cut off ({error})") from error
+
+
+def check_size(size: Size, max_pixels: int, medium: Medium) -> None:
+    height, width = size
+    if not 0 < height * width <= max_pixels:
+        raise medium.error(f"it is {width} x {height}, and the limit is 1 to {max_pixels} pixels", max_pixels)
+    if max(size) > MAX_ASPECT_RATIO * min(size):
+        problem = f"it is {width} x {height}, and one side may be at most {MAX_ASPECT_RATIO} times the other"
+        raise medium.error(problem, MAX_ASPECT_RATIO)
+
+
+def _orientation(image: Image.Image) -> int:
+    with suppress(Exception):  # viewers ignore EXIF that they cannot parse
+        # The base method reads the header alone. PNG's own would decode the whole image first.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+        return int(orientation) if orientation in range(1, 9) else 1
+    return 1
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip
+        levels = np.asarray(image)
+        grey = np.where(levels == image.info.get("transparency", -1), 255, levels.clip(0, 65535) >> 8)
+        return Image.fromarray(grey.astype(np.uint8)).convert("RGB")
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with suppress(ImageCms.PyCMSError):  # viewers ignore a profile that they cannot use
+            srgb = ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,68 @@
+"""What the vision tower reads in one go: an image, or two consecutive frames of a video."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+PATCH = 16  # pixels along a side
+MERGE = 2  # patches along a side of one token
+CELL = PATCH * MERGE
+
+IMAGE_PIXELS = (65_536, 1_638_400)  # least and most, once resized
+MIN_CLIP_PIXELS, MAX_FRAME_PIXELS = 4096, 200_704
+MAX_PATCHES = IMAGE_PIXELS[1] // PATCH**2
+MAX_ASPECT_RATIO = 200
+
+Pixels = NDArray[np.uint8]  # [..., height, width, 3], RGB
+Size = tuple[int, int]  # height, width
+
+
+@dataclass(eq=False)
+class Picture:
+    """Its size comes from the file's header. The pixels are decoded only once the request is known to fit."""
+
+    size: Size
+    frames: Pixels = field(init=False, repr=False)  # one or two
+    digest: bytes = field(init=False, repr=False)
+
+    @property
+    def grid(self) -> Size:
+        """Rows and columns of tokens."""
+        return self.size[0] // CELL, self.size[1] // CELL
+
+    def __len__(self) -> int:
+        return math.prod(self.grid)
+
+    def fill(self, frames: Sequence[Pixels]) -> None:
+        self.frames = np.stack(frames)
+        content = hashlib.sha256(repr(self.frames.shape).encode())
+        content.update(np.ascontiguousarray(self.frames).data)
+        self.digest = content.digest()
+
+
+def image_size(source: Size) -> Size:
+    return _fitted(source, *IMAGE_PIXELS)
+
+
+def frame_size(source: Size, frames: int) -> Size:
+    height, width = source
+    if min(source) < CELL:
+        scale = CELL / min(source)
+        height, width = int(height * scale), int(width * scale)
+    return _fitted((height, width), MIN_CLIP_PIXELS / frames, MAX_FRAME_PIXELS)
+
+
+def _fitted(source: Size, least: float, most: int) -> Size:
+    """Whole cells, in about the source's proportions, with an area between the bounds."""
+    height, width = (CELL * round(side / CELL) for side in source)
+    if height * width > most:
+        shrink = math.sqrt(math.prod(source) / most)
+        height, width = (CELL * max(1, math.floor(side / shrink / CELL)) for side in source)
+    elif height * width < least:
+        stretch = math.sqrt(least / math.prod(source))
+        height, width = (CELL * math.ceil(side * stretch / CELL) for side in source)
+    return height, width

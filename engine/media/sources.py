@@ -1,0 +1,69 @@
+"""From any way of sending a file to its bytes. Nothing here touches the network."""
+
+import base64
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..decisions.attachments import Medium
+
+MAX_FILE_BYTES = 512 * 2**20
+LONGEST_PATH = 4096
+
+
+def read_bytes(medium: Medium) -> bytes:
+    value = medium.value
+    if isinstance(value, Mapping):
+        value = next((value[key] for key in ("data", "data_base64", "url") if value.get(key) is not None), None)
+    if isinstance(value, str):
+        data = _from_text(value, medium)
+    elif isinstance(value, os.PathLike) and medium.folder is not None:
+        data = _from_file(medium.folder / Path(value).expanduser(), medium)
+    elif isinstance(value, bytes | bytearray | memoryview):
+        data = bytes(value)
+    else:
+        raise medium.error("expected a data URL, base64 text, or an object with data_base64")
+    _check_size(len(data), medium)
+    return data
+
+
+def _from_text(text: str, medium: Medium) -> bytes:
+    opening = text[:256].lstrip().lower()
+    if opening.startswith("data:"):  # the type that it declares is ignored: the bytes say what they are
+        header, _, content = text.partition(",")
+        if not header.lower().endswith(";base64"):
+            raise medium.error("a data URL must be in base64")
+        return _from_base64(content, medium, "the data URL is not valid base64")
+    if "://" in opening:
+        raise medium.error("URLs are never fetched; send the file's bytes")
+    if medium.folder is None:
+        return _from_base64(text, medium, "this is not valid base64, and paths are never opened; send the file's bytes")
+    if len(text) <= LONGEST_PATH and os.path.exists(path := medium.folder / os.path.expanduser(text)):
+        return _from_file(path, medium)
+    return _from_base64(text, medium, f"there is no file {text!r:.200}, and it is not valid base64")
+
+
+def _from_base64(text: str, medium: Medium, complaint: str) -> bytes:
+    """In either alphabet, with or without line breaks and padding."""
+    try:
+        digits = text.encode("ascii").translate(None, b" \t\r\n").rstrip(b"=")
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+    except ValueError as error:
+        raise medium.error(complaint) from error
+
+
+def _from_file(path: Path, medium: Medium) -> bytes:
+    try:
+        if size := path.stat().st_size:  # a pipe has none
+            _check_size(size, medium)
+        with path.open("rb") as file:
+            return file.read(size or MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise medium.error(f"cannot read {str(path)!r}: {error.strerror}") from error
+
+
+def _check_size(size: int, medium: Medium) -> None:
+    if not size:
+        raise medium.error("the file is empty")
+    if size > MAX_FILE_BYTES:
+        raise medium.error(f"the file has {size} bytes, over the limit of {MAX_FILE_BYTES}", MAX_FILE_BYTES)

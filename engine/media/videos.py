@@ -1,0 +1,176 @@
+"""Videos, as numbered frames at a constant rate, upright. Only one frame at a time is held at full size."""
+
+import io
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any, NamedTuple, Protocol
+
+import av
+import numpy as np
+
+from ..decisions.attachments import Medium
+from .containers import demuxer
+from .images import Still, check_size
+from .picture import Pixels, Size
+from .sources import read_bytes
+
+MAX_SECONDS = 300
+MAX_FRAMES = 240 * MAX_SECONDS
+MAX_VIDEO_PIXELS = 4096 * 2160  # in one frame
+ARRAY_RATE = 2.0
+SCREEN_RATE = 60.0  # how often a variable-rate video is looked at
+
+
+class Video(Protocol):
+    medium: Medium
+    size: Size
+    count: int
+    rate: float  # frames a second
+
+    def frames(self, numbers: Sequence[int]) -> Iterator[Pixels]:
+        """One for each number. The numbers must increase."""
+
+
+def open_video(medium: Medium) -> Video:
+    return FrameList(medium) if isinstance(medium.value, np.ndarray | list | tuple) else VideoFile(medium)
+
+
+class FrameList:
+    rate = ARRAY_RATE
+
+    def __init__(self, medium: Medium) -> None:
+        if isinstance(medium.value, np.ndarray) and medium.value.ndim != 4:
+            raise medium.error(f"a frame array must be [frames, height, width, 3], not {list(medium.value.shape)}")
+        self.medium, self.count = medium, len(medium.value)
+        if not self.count:
+            raise medium.error("the video has no frames")
+        self.size = self._still(0).size
+        check_size(self.size, MAX_VIDEO_PIXELS, medium)
+
+    def frames(self, numbers: Sequence[int]) -> Iterator[Pixels]:
+        for number in numbers:
+            if (still := self._still(number)).size != self.size:
+                raise self.medium.error(f"frame {number} is not the size of frame 0")
+            yield still.decode()
+
+    def _still(self, number: int) -> Still:
+        return Still(replace(self.medium, value=self.medium.value[number]))
+
+
+class _Stored(NamedTuple):
+    """A frame in the file."""
+
+    time: int  # when it is shown, in the stream's ticks
+    packet: int  # its place in decoding order
+
+
+class VideoFile:
+    """Making one lists the packets, and decodes only the first frame."""
+
+    def __init__(self, medium: Medium) -> None:
+        self.medium, self._data = medium, read_bytes(medium)
+        self._demuxer = demuxer(self._data, medium)
+        with self._opened() as stream:
+            check_size((stream.height, stream.width), MAX_VIDEO_PIXELS, medium)
+            self._keyframes, shown, last_ticks = self._list_frames(stream)
+            declared = stream.guessed_rate, stream.average_rate
+            self.rate, self._timeline = _at_constant_rate(shown, last_ticks, stream.time_base, declared)
+        self.count = len(self._timeline)
+        height, width, _ = next(self.frames([0])).shape
+        self.size = height, width
+
+    def frames(self, numbers: Sequence[int]) -> Iterator[Pixels]:
+        wanted, latest = deque(self._timeline[number].time for number in numbers), None
+        for frame in self._decoded([self._timeline[number] for number in numbers]):
+            while wanted and wanted[0] <= frame.pts:
+                # A packet may bring no picture of its own, and then the one before it stays on the screen.
+                yield self._upright(frame if wanted.popleft() == frame.pts or latest is None else latest)
+            latest = frame
+        if wanted:
+            raise self.medium.error("the video is damaged: some of its frames cannot be decoded")
+
+    def _list_frames(self, stream: Any) -> tuple[list[_Stored], list[_Stored], int]:
+        """The keyframes and the frames that are shown, both in order of time, and the last frame's duration."""
+        keyframes, shown, last = [], [], (0, 0)
+        for index, packet in enumerate(_packets(stream)):
+            if packet.pts is None or packet.is_corrupt:
+                raise self.medium.error("the video is damaged or cut off")
+            if index == MAX_FRAMES:
+                raise self.medium.error(f"the video has more than {MAX_FRAMES} frames", MAX_FRAMES)
+            if packet.is_keyframe:
+                keyframes.append(_Stored(packet.pts, index))
+            if keyframes and packet.pts >= keyframes[0].time and not packet.is_discard:  # trimming hides frames
+                shown.append(_Stored(packet.pts, index))
+                last = max(last, (packet.pts, packet.duration or 0))
+        if not shown:
+            raise self.medium.error("the video has no frames")
+        shown.sort()
+        seconds = float((shown[-1].time - shown[0].time + last[1]) * stream.time_base)
+        if round(seconds, 1) > MAX_SECONDS:
+            raise self.medium.error(f"the video lasts {seconds:.1f} s, over the limit of {MAX_SECONDS} s", MAX_SECONDS)
+        return sorted(keyframes), shown, last[1]
+
+    def _decoded(self, wanted: Sequence[_Stored]) -> Iterator[Any]:
+        """Decode from the keyframe before each wanted frame up to that frame, and skip the packets between."""
+        starts = (self._keyframes[bisect_right(self._keyframes, frame) - 1] for frame in wanted)
+        needed = np.zeros(max(frame.packet for frame in wanted) + 1, bool)
+        for start, frame in zip(starts, wanted, strict=True):
+            needed[start.packet : frame.packet + 1] = True
+        with self._opened() as stream:
+            stream.thread_type = "AUTO"
+            for packet, take, more in zip(_packets(stream), needed, [*needed[1:], False], strict=False):
+                if take:
+                    yield from stream.codec_context.decode(packet)
+                if take and not more:
+                    yield from stream.codec_context.decode(None)
+                    stream.codec_context.flush_buffers()
+
+    def _upright(self, frame: Any) -> Pixels:
+        if frame.is_corrupt:
+            raise self.medium.error("the video is damaged: some of its frames cannot be decoded")
+        check_size((frame.height, frame.width), MAX_VIDEO_PIXELS, self.medium)
+        pixels: Pixels = frame.to_ndarray(format="rgb24", interpolation="BICUBIC")
+        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+            return pixels
+        a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()  # (x, y) is shown at (ax + cy, bx + dy)
+        if abs(b) > abs(a):
+            pixels, a, d = pixels.swapaxes(0, 1), c, b
+        return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        # No other file or URL may be opened, and no frame allocated far past the limit, whatever the header says.
+        options = {"protocol_whitelist": "none", "enable_drefs": "0", "max_pixels": str(4 * MAX_VIDEO_PIXELS)}
+        try:
+            file = io.BytesIO(self._data)
+            with av.open(file, "r", self._demuxer, options=options, metadata_errors="ignore") as container:
+                stream: Any = container.streams.best("video")
+                if stream is None or stream.codec_context is None:
+                    raise self.medium.error("the file has no video track that can be decoded")
+                stream.codec_context.options = {"max_pixels": options["max_pixels"]}
+                yield stream
+        except av.FFmpegError as error:
+            raise self.medium.error(f"the video is damaged or cut off ({error.strerror})") from error
+        except OSError as error:  # a damaged index made the demuxer seek outside the bytes
+            raise self.medium.error(f"the video is damaged or cut off ({error})") from error
+
+
+def _packets(stream: Any) -> Iterator[Any]:
+    return (packet for packet in stream.container.demux(stream) if packet.size)
+
+
+def _at_constant_rate(
+    shown: list[_Stored], last_ticks: int, tick: Fraction, declared: Sequence[Fraction | None]
+) -> tuple[float, list[_Stored]]:
+    """The file's own frames if their times bear out a declared rate. Otherwise, what is on screen at SCREEN_RATE."""
+    times = np.array([frame.time - shown[0].time for frame in shown]) * float(tick)
+    for rate in (float(rate) for rate in declared if rate and 0.1 <= rate <= 1000):
+        if np.abs(times * rate - np.arange(len(times))).max() < 0.25:
+            return rate, shown
+    seconds = times[-1] + (float(last_ticks * tick) or times[-1] / max(1, len(times) - 1))
+    instants = np.arange(max(1, round(seconds * SCREEN_RATE))) / SCREEN_RATE
+    return SCREEN_RATE, [shown[index] for index in np.searchsorted(times, instants + 1e-6) - 1]

@@ -1,0 +1,112 @@
+"""The vision tower, from patches to the decoder's embeddings. Each picture attends to itself alone.
+
+Heads and the MLP are padded with zeros at load (72 to 128 and 4,304 to 4,352 at 27B), so that the decoder's kernels
+serve here too. The zeros add nothing to any sum.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...kernels_torch.rope import KeyValues, Rotary
+from ...kernels_torch.tables import Batch, Rows
+from ...platforms import Platform
+from ..media.picture import MAX_PATCHES, MERGE
+from ..media.pixels import in_token_order, patches
+from .decoder import Steps
+from .layers import Linear
+from .vision_config import VisionConfig
+from .weights import Weights, within
+
+EPS = 1e-6
+GEMM_DEPTH = 64  # what a projection's input width must be a multiple of
+GROUP = MERGE**2
+
+
+class LayerNorm:
+    def __init__(self, weights: Weights, platform: Platform) -> None:
+        self.gain, self.bias, self.platform = weights("weight").float(), weights("bias").float(), platform
+
+    def __call__(self, x: Tensor, rows: Rows[Tensor]) -> Tensor:
+        return self.platform.kernels.layer_norm(x, self.gain, self.bias, EPS, self.platform.dtype, rows)
+
+
+class Block:
+    def __init__(self, weights: Weights, rotary: Rotary, config: VisionConfig, platform: Platform) -> None:
+        def pad_heads(name: str, dim: int) -> Tensor:  # each half apart, since RoPE pairs one with the other
+            return _padded(weights(name), dim, config.head_dim // 2, config.padded_head_dim // 2)
+
+        def pad_inner(name: str, dim: int) -> Tensor:
+            inner = config.intermediate_size
+            return _padded(weights(name), dim, inner, inner + -inner % GEMM_DEPTH)
+
+        self.norm1, self.norm2 = (LayerNorm(within(weights, name), platform) for name in ("norm1.", "norm2."))
+        self.qkv = Linear(pad_heads("attn.qkv.weight", 0), platform, pad_heads("attn.qkv.bias", 0))
+        self.out = Linear(pad_heads("attn.proj.weight", 1), platform, weights("attn.proj.bias"))
+        self.up = Linear(pad_inner("mlp.linear_fc1.weight", 0), platform, pad_inner("mlp.linear_fc1.bias", 0))
+        self.down = Linear(pad_inner("mlp.linear_fc2.weight", 1), platform, weights("mlp.linear_fc2.bias"))
+        self.rotary, self.kernels = rotary, platform.kernels
+        self.heads, self.scale = config.num_heads, config.head_dim**-0.5
+
+    def forward(self, h: Tensor, memory: KeyValues, batch: Batch[Tensor]) -> None:
+        [slab] = batch.slabs
+        rows = slab.rows
+        q, k, v = self.qkv(self.norm1(h, rows), rows).unflatten(1, (3, self.heads, -1)).unbind(1)
+        q = self.kernels.rope(q, k, v, None, self.rotary, memory, slab)
+        self.out.add_to(h, self.kernels.attention(q, memory, None, self.scale, batch.spans, rows).flatten(1), rows)
+        self.down.add_to(h, self.up.gelu(self.norm2(h, rows), rows, exact=False), rows)
+
+
+class VisionTower:
+    def __init__(self, weights: Weights, config: VisionConfig, platform: Platform) -> None:
+        def linear(name: str) -> Linear:
+            return Linear(weights(f"{name}.weight").flatten(1), platform, weights(f"{name}.bias"))
+
+        self.config, self.platform = config, platform
+        self.patch_embedding = linear("patch_embed.proj")  # a Conv3d would search for a kernel at each new size
+        table = weights("pos_embed.weight").float().view(1, config.table_side, config.table_side, -1)
+        self.places = table.permute(0, 3, 1, 2)
+        rotary = _rotary_tables(config, platform.device.place)
+        self.blocks = [Block(within(weights, f"blocks.{i}."), rotary, config, platform) for i in range(config.depth)]
+        self.norm = LayerNorm(within(weights, "merger.norm."), platform)
+        self.merge, self.project = linear("merger.linear_fc1"), linear("merger.linear_fc2")
+
+    def forward(self, pictures: Sequence[Tensor], batch: Batch[Tensor]) -> Steps[Tensor]:
+        """`pictures` are uint8 frames, whose patches are the rows of the one slab. The result has a row per token."""
+        config, rows = self.config, batch.slabs[0].rows
+        h = self.places.new_empty(batch.row_capacity, config.hidden_size)
+        x = h.new_empty(batch.row_capacity, self.patch_embedding.weight.shape[1], dtype=self.platform.dtype)
+        end = 0
+        for frames in pictures:
+            grid = frames.shape[1] // config.patch_size, frames.shape[2] // config.patch_size
+            start, end = end, end + grid[0] * grid[1]
+            places = F.interpolate(self.places, grid, mode="bilinear", align_corners=True)
+            x[start:end], h[start:end] = patches(frames), in_token_order(places[0].permute(1, 2, 0))
+        self.patch_embedding.add_to(h, x, rows)
+
+        memory = KeyValues(*(x.new_empty(config.num_heads, len(x), config.padded_head_dim) for _ in range(2)))
+        for block in self.blocks:
+            block.forward(h, memory, batch)
+            yield
+
+        tokens = Rows(rows.count // GROUP, rows.chunks // GROUP)
+        merged = self.norm(h, rows).view(-1, GROUP * config.hidden_size)
+        return self.project(self.merge.gelu(merged, tokens, exact=True), tokens)
+
+
+def _padded(tensor: Tensor, dim: int, size: int, padded_size: int) -> Tensor:
+    """Each run of `size` entries along `dim` is followed by zeros."""
+    runs = tensor.movedim(dim, -1).unflatten(-1, (-1, size))
+    return F.pad(runs, (0, padded_size - size)).flatten(-2).movedim(-1, dim)
+
+
+def _rotary_tables(config: VisionConfig, device: torch.device) -> Rotary:
+    """A quarter of a head's size in pairs turn with the patch's row, and as many with its column."""
+    quarter = config.head_dim // 4
+    padding = (0, config.padded_head_dim // 2 - 2 * quarter)
+    frequencies = F.pad((1.0 / config.rope_theta ** (torch.arange(quarter) / quarter)).repeat(2), padding)
+    axes = F.pad(torch.tensor([1, 2], dtype=torch.int32).repeat_interleave(quarter), padding)
+    angles = torch.arange(MAX_PATCHES, device=device)[:, None] * frequencies.to(device)
+    return Rotary(angles.cos(), angles.sin(), axes.to(device))

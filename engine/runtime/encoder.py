@@ -1,0 +1,86 @@
+"""Runs pictures through the vision tower, and remembers what came out."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels_torch.tables import CHUNK
+from ..media.picture import CELL, MAX_PATCHES, MERGE, Picture
+from ..media.pixels import in_token_order
+from ..model.decoder import Steps, finish
+from ..model.vision import VisionTower
+from .forest import Segment, Size
+from .planner import plan
+
+CACHE_BYTES = 512 * 2**20
+# Every pass has this one capacity, so no size of picture compiles a kernel. Surplus programs return at once.
+CAPACITY = Size(MAX_PATCHES, 2 * MAX_PATCHES // CHUNK, reads=1)
+
+
+class Encoder:
+    def __init__(self, tower: VisionTower, cache_bytes: int = CACHE_BYTES) -> None:
+        self.tower, self.place, self.cache_bytes = tower, tower.platform.device.place, cache_bytes
+        self.bytes_per_token = tower.config.out_hidden_size * tower.platform.dtype.itemsize
+        self._recent: OrderedDict[bytes, Tensor] = OrderedDict()  # by content, oldest first
+        self._recent_bytes = 0
+        # A request of several passes keeps its own features, whatever the cache drops meanwhile.
+        self.features: WeakKeyDictionary[Picture, Tensor] = WeakKeyDictionary()
+
+    def encode(self, pictures: Iterable[Picture]) -> Steps[None]:
+        """Put each picture's [tokens, hidden] embeddings in `features`."""
+        missing: dict[bytes, list[Picture]] = {}
+        for picture in pictures:
+            if picture.digest in self._recent:
+                self._recent.move_to_end(picture.digest)
+                self.features[picture] = self._recent[picture.digest]
+            elif picture not in self.features:
+                missing.setdefault(picture.digest, []).append(picture)
+        for batch in _batches([alike[0] for alike in missing.values()]):
+            for picture, features in zip(batch, (yield from self._run(batch)), strict=True):
+                self.features.update(dict.fromkeys(missing[picture.digest], features))
+                self._remember(picture.digest, features)
+
+    def warm_up(self) -> None:
+        blank = Picture((CELL, CELL))
+        blank.fill([np.zeros((CELL, CELL, 3), np.uint8)])
+        finish(self._run([blank]))
+
+    def _run(self, pictures: Sequence[Picture]) -> Steps[list[Tensor]]:
+        planned = plan([_patch_segment(picture) for picture in pictures], [CAPACITY])
+        batch = planned.layout.view(torch.from_numpy(planned.tables).to(self.place))
+        frames = [torch.from_numpy(picture.frames).to(self.place) for picture in pictures]
+        tokens, counts = (yield from self.tower.forward(frames, batch)), [len(picture) for picture in pictures]
+        return [features.clone() for features in tokens[: sum(counts)].split_with_sizes(counts)]
+
+    def _remember(self, digest: bytes, features: Tensor) -> None:
+        if digest not in self._recent:  # another pass may have encoded it meanwhile
+            self._recent[digest] = features
+            self._recent_bytes += features.nbytes
+        while self._recent_bytes > self.cache_bytes:
+            self._recent_bytes -= self._recent.popitem(last=False)[1].nbytes
+
+
+def _batches(pictures: Sequence[Picture]) -> Iterator[list[Picture]]:
+    batch: list[Picture] = []
+    used = Size()
+    for picture in pictures:
+        patches = len(picture) * MERGE**2
+        size = Size(patches, -(-patches // CHUNK))
+        if not used.plus(size).fits(CAPACITY):
+            yield batch
+            batch, used = [], Size()
+        batch, used = [*batch, picture], used.plus(size)
+    if batch:
+        yield batch
+
+
+def _patch_segment(picture: Picture) -> Segment:
+    """A row for each patch, at position (0, its row, its column)."""
+    rows, columns = picture.grid
+    places = np.indices((1, rows * MERGE, columns * MERGE), np.int32)[:, 0].transpose(1, 2, 0)
+    positions = in_token_order(torch.from_numpy(places)).numpy()
+    return Segment(np.zeros(len(positions), np.int32), positions, causal=False)

@@ -1,0 +1,180 @@
+"""Videos: the right frames, upright, at the right times."""
+
+import tracemalloc
+from fractions import Fraction
+
+import cv2
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings, strategies
+
+from oneread import RequestError
+from oneread.engine.decisions.attachments import Medium
+from oneread.engine.media import sampling
+from oneread.engine.media.gallery import Gallery
+from oneread.engine.media.picture import frame_size
+from oneread.engine.media.pixels import patches
+from oneread.engine.media.videos import open_video
+from support.media import clip, number_of, numbered_frame, photo
+
+MP4, WEBM = clip(40), clip(40, container="webm")
+FRAGMENTED = {"movflags": "frag_keyframe+empty_moov"}
+
+
+def medium(value):
+    return Medium(("videos", 0), value, True, None)
+
+
+def decoded(gallery, moments):
+    for job in gallery.decoding({picture for _, picture in moments}):
+        job()
+    return [frame for _, picture in moments for frame in picture.frames]
+
+
+def read_whole(value):
+    video = open_video(medium(value))
+    return list(video.frames(range(video.count)))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"container": "mp4"},
+        {"container": "mp4", "x264-params": "open-gop=1:bframes=3:b-adapt=0"},
+        {"container": "mp4", "muxing": FRAGMENTED},
+        {"container": "mov", "rate": Fraction(30000, 1001)},
+        {"container": "mov", "codec": "libx265", "x265-params": "log-level=none"},
+        {"container": "matroska", "rate": Fraction(24000, 1001)},
+        {"container": "webm", "rate": 60},
+        {"container": "webm", "codec": "libvpx", "b": "1M"},
+    ],
+    ids=str,
+)
+def test_constant_rate_clips_give_the_frames_that_opencv_does(tmp_path, settings):
+    (tmp_path / "clip").write_bytes(data := clip(130, **settings))
+    capture, video = cv2.VideoCapture(str(tmp_path / "clip")), open_video(medium(data))
+    theirs = [capture.read()[1][..., ::-1] for _ in range(130)]
+    assert (video.count, video.rate) == (130, pytest.approx(capture.get(cv2.CAP_PROP_FPS), rel=1e-6))
+    for numbers in (range(130), [0, 23, 24, 25, 26, 99, 129], [49], [77, 78]):
+        ours = list(video.frames(numbers))
+        assert list(map(number_of, ours)) == list(numbers)
+        assert np.array_equal(ours, [theirs[number] for number in numbers])
+
+
+@pytest.mark.parametrize("container", ["mp4", "webm"])
+def test_a_variable_rate_clip_is_sampled_by_time(container):
+    times = [*range(0, 1000, 20), *range(1000, 4001, 250)]  # 50 frames a second, then 4
+    gallery, data = Gallery(), clip(len(times), container=container, times=times)
+    [window] = gallery.windows(medium(data), 1)
+    assert [moment.time for moment in window] == [0.25, 1.25, 2.25, 3.25]
+    assert [times[number_of(frame)] for frame in decoded(gallery, window)] == list(range(0, 4000, 500))
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_a_rotated_phone_video_is_upright(degrees, mirrored):
+    expected = np.rot90(read_whole(clip(2))[1], degrees // 90)[:, :: -1 if mirrored else 1]
+    video = open_video(medium(clip(2, turn=(degrees, mirrored))))
+    assert video.size == expected.shape[:2]
+    assert np.array_equal(next(video.frames([1])), expected)
+
+
+def test_a_trailer_after_the_last_box_and_a_live_recording_are_whole():
+    assert len(read_whole(MP4 + b"\x7f\xff\xff\xffmaker's notes")) == 40
+    assert len(read_whole(clip(40, container="webm", muxing={"live": "1"}))) == 40
+
+
+def test_which_frames_are_sampled():
+    assert sampling.overview(1, 30) == [(0, 0)]
+    assert sampling.overview(3, 30) == [(0, 1), (2, 2)]
+    assert sampling.overview(30, 30) == [(0, 10), (19, 29)]
+    assert len(sampling.overview(9000, 30)) == 16
+    assert frame_size((720, 1280), 32) == (320, 576)
+
+
+def test_frame_arrays_are_two_frames_a_second_and_thinned():
+    frames = np.stack([numbered_frame(number) for number in range(63)])
+    for value in (frames, list(frames)):
+        moments = (gallery := Gallery()).overview(medium(value))
+        assert list(map(number_of, decoded(gallery, moments))) == list(range(0, 63, 2))
+        assert [moment.time for moment in moments[:2]] == [0.5, 2.5]
+
+
+@pytest.mark.parametrize("size", [(1280, 720), (97, 211), (20, 14)])
+def test_pixel_values_are_those_of_the_reference_processor(size):
+    pytest.importorskip("torchvision")
+    frames, gallery = np.stack([photo(*size, seed) for seed in range(6)]), Gallery()
+    moments = gallery.overview(medium(frames))
+    decoded(gallery, moments)
+    bounds = {"shortest_edge": 4096, "longest_edge": 6 * 200_704}
+    processor = transformers.Qwen3VLVideoProcessor(size=bounds, do_sample_frames=False, cap_pixels_per_frame=False)
+    theirs = processor(videos=[frames], return_tensors="pt")["pixel_values_videos"]
+    assert (
+        torch.cat([patches(torch.from_numpy(picture.frames)) for _, picture in moments]) - theirs
+    ).abs().max() < 1e-6
+
+
+def test_a_minute_of_video_is_never_held_at_full_size():
+    gallery, data = Gallery(), clip(240, rate=4, size=(1280, 720), preset="ultrafast")
+    moments = [moment for window in gallery.windows(medium(data), 2) for moment in window]
+    tracemalloc.start()
+    frames = decoded(gallery, moments)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert list(map(number_of, frames)) == list(range(240))
+    assert peak < 240 * 1280 * 720 * 3 / 2
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (b"", "the file is empty"),
+        (MP4[:-9], "cut off"),
+        (MP4[: len(MP4) // 2], "cut off"),
+        (MP4[:32], "cut off"),
+        (clip(40, muxing=FRAGMENTED)[:-900], "cut off"),
+        (WEBM[:-200], "cut off"),
+        (clip(302, rate=1), "lasts 302.0 s, over the limit of 300 s"),
+        (clip(1, size=(4096, 2304), preset="ultrafast"), "4096 x 2304, and the limit is 1 to 8847360 pixels"),
+        (b"#EXTM3U\n#EXTINF:1,\nhttp://127.0.0.1:9/a.ts\n", "not an MP4"),
+        (b"ffconcat version 1.0\nfile other.mp4\n", "not an MP4"),
+        ([], "no frames"),
+        ([photo(32, 32), photo(64, 32)], "frame 1 is not the size of frame 0"),
+        (np.zeros((8, 8, 3), np.uint8), "frame array must be"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_bad_video_is_refused_by_name(value, cause):
+    with pytest.raises(RequestError, match=rf"^videos\[0\]: .*{cause}"):
+        read_whole(value)
+
+
+def test_a_container_that_points_at_another_file_does_not_open_it(tmp_path, monkeypatch):
+    """A QuickTime alias names the file that holds the track's data."""
+
+    def resized(data, kind, growth):
+        at = data.rindex(kind) - 4
+        return data[:at] + (int.from_bytes(data[at : at + 4]) + growth).to_bytes(4) + data[at + 4 :]
+
+    data = clip(5, container="mov")
+    (tmp_path / "real.mov").write_bytes(data)
+    monkeypatch.chdir(tmp_path)
+    record = bytes(10 + 28 + 12 + 64 + 16) + b"\0\1\0\1" + bytes(16) + b"\0\2\0\x0a:real.mov\0\xff\xff\0\0"
+    entry = data.rindex(b"dref") + 16
+    data = data[:entry] + b"alis" + bytes(4) + record + data[entry + 8 :]
+    for kind in (b"alis", b"dref", b"dinf", b"minf", b"mdia", b"trak", b"moov"):
+        data = resized(data, kind, len(record))
+    with pytest.raises(RequestError, match="no frames"):
+        read_whole(data)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(strategies.sampled_from([MP4, WEBM]), strategies.integers(-1400, 700), strategies.binary(max_size=4))
+def test_damage_gives_frames_or_a_refusal(data, at, junk):
+    at, gallery = at % len(data), Gallery()
+    try:
+        assert decoded(gallery, gallery.overview(medium(data[:at] + junk + data[at + len(junk) :])))
+    except RequestError as error:
+        assert error.location == ("videos", 0)  # noqa: PT017
