@@ -22,7 +22,8 @@ def time_http(port: int, requests: Iterator[dict[str, Any]]) -> dict[str, Timing
         elapsed = time.perf_counter() - started
         if reply.status != 200:
             raise RuntimeError(f"the server answered {reply.status}: {content.decode()}")
-        outside.append(elapsed - float(reply.headers["Server-Timing"].removeprefix("engine;dur=")) / 1e3)
+        phases = dict(each.split(";dur=") for each in reply.headers["Server-Timing"].split(", "))
+        outside.append(elapsed - (float(phases["tokenize"]) + float(phases["forward"])) / 1e3)
 
     with closing(HTTPConnection("127.0.0.1", port)) as connection:
         round_trip = time_calls(post, (json.dumps(request).encode() for request in requests))

@@ -15,6 +15,7 @@ from ..server.serving import serving_in_background
 from .baseline import Baseline
 from .ceiling import time_projections
 from .over_http import time_http
+from .soak import soak
 from .timing import time_beside, time_calls
 from .workloads import WORKLOADS, Workload, as_body
 
@@ -24,7 +25,9 @@ FORMAT_VERSION = 1
 log = logging.getLogger(__name__)
 
 
-def run_suite(start: Callable[[], Engine], chosen: Sequence[Workload], baselines: bool) -> dict[str, Any]:
+def run_suite(
+    start: Callable[[], Engine], chosen: Sequence[Workload], baselines: bool, soak_seconds: float = 0
+) -> dict[str, Any]:
     """With no workload chosen, it runs all that suit the model and the machine."""
     started = time.perf_counter()
     with start() as engine, serving_in_background(engine) as port:
@@ -37,6 +40,8 @@ def run_suite(start: Callable[[], Engine], chosen: Sequence[Workload], baselines
         }
         workloads = chosen or [workload for workload in WORKLOADS if _suits(workload, engine)]
         rows = [_time_engine(engine, port, workload) for workload in workloads]
+        if soak_seconds:
+            results["soak"] = soak(engine, port, soak_seconds)
     if baselines:  # the engine is closed by now, so that both fit on one GPU
         results["baseline_versions"] = Baseline.versions()
         _time_baselines(engine, workloads, rows)

@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
@@ -12,13 +12,16 @@ from rich.console import Console
 from ..bench.suite import run_suite
 from ..bench.workloads import WORKLOADS
 from ..engine.decisions.errors import RequestError
-from ..engine.decisions.request import Request
-from ..engine.decisions.values import parse_json
 from ..errors import StartupError
 from ..server import serving
-from .display import answers_table, bench_table
+from ..server.settings import Settings
+from .asking import ask_many, ask_one, extension
+from .display import bench_table
 from .flags import EngineFlags, with_engine_flags
+from .foreign_flags import without_foreign_flags
+from .request_files import SUFFIXES
 
+LogLevel = Literal["debug", "info", "warning", "error"]
 NAMED_WORKLOADS = {workload.name: workload for workload in WORKLOADS}
 
 app = typer.Typer(
@@ -29,34 +32,75 @@ app = typer.Typer(
 )
 
 
+def _server_flag(text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Server", **more)
+
+
+def _input(text: str) -> Any:
+    return typer.Option(help=text, exists=True, dir_okay=False)
+
+
+def _output(text: str) -> Any:
+    def in_a_folder(path: Path | None) -> Path | None:  # checked before the work, not after
+        if path is not None and not path.parent.is_dir():
+            raise typer.BadParameter(f"{path.parent} is not a folder")
+        return path
+
+    return typer.Option(help=text, dir_okay=False, callback=in_a_folder)
+
+
 @app.command()
 @with_engine_flags
 def serve(
     flags: EngineFlags,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8899,
+    host: Annotated[str, _server_flag("The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _server_flag("0 takes any free port.", min=0, max=65535)] = 8899,
+    api_key: Annotated[list[str] | None, _server_flag("Require a key. Repeatable.", envvar="ONEREAD_API_KEY")] = None,
+    served_model_name: Annotated[str | None, _server_flag("The name that responses give.")] = None,
+    max_queue: Annotated[int, _server_flag("Most requests in hand.", min=1)] = Settings.max_queue,
+    max_queued_tokens: Annotated[int, _server_flag("Most tokens in hand.", min=1)] = Settings.max_queued_tokens,
+    max_request_bytes: Annotated[int, _server_flag("Largest body.", min=1)] = Settings.max_request_bytes,
+    forward_timeout_seconds: Annotated[
+        float, _server_flag("A step that takes longer fails /health/live.", min=0)
+    ] = Settings.forward_timeout_seconds,
+    shutdown_grace_seconds: Annotated[
+        int, _server_flag("How long SIGTERM waits for the requests in hand.", min=0)
+    ] = Settings.shutdown_grace_seconds,
+    log_level: Annotated[LogLevel, _server_flag("debug logs a line for each request.")] = "info",
+    verbose: Annotated[bool, _server_flag("--log-level debug.", "-v")] = False,
 ) -> None:
-    """Serve POST /v1/systemone."""
-    with serving.bind(host, port) as listener, flags.start() as engine:
-        serving.serve(engine, listener)
+    """Serve POST /v1/systemone, and a playground at /."""
+    keys = [key.strip() for key in api_key or ()]
+    if "" in keys:
+        raise typer.BadParameter("a key may not be blank", param_hint="--api-key")
+    logging.getLogger("oneread").setLevel("DEBUG" if verbose else log_level.upper())
+    limits = max_queue, max_queued_tokens, max_request_bytes, forward_timeout_seconds, shutdown_grace_seconds
+    serving.serve(flags.start, host, port, Settings(keys, served_model_name, *limits))
 
 
 @app.command()
 @with_engine_flags
 def ask(
     flags: EngineFlags,
-    file: Annotated[typer.FileBinaryRead, typer.Argument(help="A request as JSON, or - for standard input.")],
+    file: Annotated[
+        Path,
+        typer.Argument(help="A request (.json, or -), or many (.jsonl).", exists=True, dir_okay=False, allow_dash=True),
+    ],
+    image: Annotated[list[Path] | None, _input("Add an image. Repeatable.")] = None,
+    video: Annotated[list[Path] | None, _input("Add a video. Repeatable.")] = None,
+    long_context: Annotated[bool, typer.Option("--long-context", help="Lift a question's token limit.")] = False,
+    out: Annotated[Path | None, _output("Write the answers here. An unfinished .jsonl is carried on.")] = None,
+    draw: Annotated[Path | None, _output("Write the image or video here, with its boxes drawn.")] = None,
 ) -> None:
-    """Answer one request, with no server. Prints a table on a terminal, and JSON elsewhere."""
-    body = parse_json(file.read())
-    Request.parse(body, flags.max_questions)  # refuse a bad file before the model loads
-    with flags.start() as engine:
-        response = engine.respond(body, folder=Path())
-    if sys.stdout.isatty():
-        Console().print(answers_table(response))
-    else:
-        print(json.dumps(response, indent=2))
-    if any("error" in answer for answer in response["answers"].values()):
+    """Answer requests with no server. Prints a table on a terminal, and JSON elsewhere."""
+    inputs = {path.resolve() for path in (file, *(image or ()), *(video or ()))}
+    for hint, target in (("--out", out), ("--draw", draw)):
+        if target and target.resolve() in inputs:
+            raise typer.BadParameter(f"{target} is one of the inputs", param_hint=hint)
+    extend, many = extension(image or (), video or (), long_context), file.suffix.lower() in SUFFIXES
+    if many and draw:
+        raise typer.BadParameter("it takes one request, not a file of many", param_hint="--draw")
+    if not (ask_many(flags, file, extend, out) if many else ask_one(flags, file, extend, out, draw)):
         raise typer.Exit(1)
 
 
@@ -66,15 +110,16 @@ def bench(
     flags: EngineFlags,
     workload: Annotated[list[str] | None, typer.Option(help=f"Run only these: {', '.join(NAMED_WORKLOADS)}.")] = None,
     baseline: Annotated[bool, typer.Option(help="Also time transformers, and the projections alone.")] = True,
-    out: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the results here, as JSON.")] = None,
+    soak: Annotated[float, typer.Option(min=0, help="Also keep 64 clients on the server for this many seconds.")] = 0,
+    out: Annotated[Path | None, _output("Write the results here, as JSON.")] = None,
 ) -> None:
     """Time the engine on this machine."""
-    if out is not None and not out.parent.is_dir():
-        raise typer.BadParameter(f"{out.parent} is not a folder", param_hint="--out")
     if unknown := set(workload or ()) - set(NAMED_WORKLOADS):
         raise typer.BadParameter(f"there is no workload {unknown.pop()}", param_hint="--workload")
-    results = run_suite(flags.start, [NAMED_WORKLOADS[name] for name in workload or ()], baseline)
+    results = run_suite(flags.start, [NAMED_WORKLOADS[name] for name in workload or ()], baseline, soak)
     Console(width=None if sys.stdout.isatty() else 160).print(bench_table(results))
+    for part, figures in results.get("soak", {}).items():
+        print(f"soak, {part}: {json.dumps(figures)}")
     if out is not None:
         out.write_text(json.dumps(results, indent=2) + "\n")
 
@@ -83,6 +128,6 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("oneread").setLevel(logging.INFO)
     try:
-        app(prog_name="oneread")
-    except (StartupError, RequestError) as error:
+        app(without_foreign_flags(sys.argv[1:]) if sys.argv[1:2] == ["serve"] else sys.argv[1:], prog_name="oneread")
+    except (StartupError, RequestError, OSError) as error:
         sys.exit(f"oneread: {error}")

@@ -1,60 +1,119 @@
 """The routes."""
 
-import time
-from datetime import date
+from functools import partial
+from importlib import resources
 
 from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
 
 from ..engine.decisions.errors import RequestError
-from ..engine.decisions.values import parse_json
-from ..engine.engine import Engine
 from ..version import __version__
-from .models import listing, served_names
-from .replies import error_reply, json_reply, refusal
+from . import schemas
+from .bodies import Body
+from .dialects import openai, system_one
+from .dialects.call import Call
+from .gate import Gate
+from .models import listing
+from .replies import json_reply, refusal
+from .schemas import SINGLE, operation
+from .service import Service
 
-MAX_BODY_BYTES = 48 * 2**20
+PLAYGROUND = (
+    ("/", "index.html", "text/html"),
+    ("/playground.js", "playground.js", "text/javascript"),
+    ("/playground.css", "playground.css", "text/css"),
+)
+PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; media-src blob:; frame-ancestors 'none'"
 
 
-def create_app(engine: Engine) -> FastAPI:
+def create_app(service: Service) -> FastAPI:
+    # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(title="oneread", version=__version__, docs_url=None, redoc_url=None)
-    names, models = served_names(engine.card), listing(engine.card, loaded=date.today())
+    _add_decision_routes(app, service)
+    _add_status_routes(app, service)
+    for entry in PLAYGROUND:
+        _add_file(app, *entry)
+    app.add_middleware(Gate, keys=service.settings.api_keys, metrics=service.metrics)
 
-    @app.post("/v1/systemone")
-    async def system_one(request: Request) -> Response:
-        data = await _read_body(request)
-        if data is None:
-            return error_reply(413, "request_too_large", f"the body is over the limit of {MAX_BODY_BYTES} bytes")
-        try:
-            body = parse_json(data)
-            if isinstance(body, dict) and body.get("model") not in (None, *names):
-                return error_reply(404, "model_not_found", f"this server has {names[0]}, not {body['model']!r:.80}")
-            started = time.perf_counter()
-            answers = await engine.respond_async(body, strict=True)
-            engine_ms = 1e3 * (time.perf_counter() - started)
-        except RequestError as error:
-            return refusal(error)
-        reply = json_reply(answers)
-        reply.headers["Server-Timing"] = f"engine;dur={engine_ms:.3f}"
+    @app.exception_handler(RequestError)
+    async def refuse(request: Request, error: RequestError) -> Response:
+        return refusal(error, invalid_status=400 if request.scope["path"] == "/v1/decisions" else 422)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(_: Request, error: HTTPException) -> Response:
+        code = "not_found" if error.status_code == 404 else "method_not_allowed"
+        reply = refusal(RequestError(error.detail, code=code))
+        reply.headers.update(error.headers or {})
         return reply
 
-    @app.get("/v1/models")
-    async def list_models() -> Response:
-        return json_reply(models)
-
-    @app.get("/health")
-    async def health() -> Response:
-        return json_reply({"status": "ready", "model": names[0]})
-
+    app.openapi()["components"] = schemas.components()
     return app
 
 
-async def _read_body(request: Request) -> bytes | None:
-    """None as soon as the body is known to be too large."""
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        return None
-    data = bytearray()
-    async for piece in request.stream():
-        data += piece
-        if len(data) > MAX_BODY_BYTES:
-            return None
-    return bytes(data)
+def _add_decision_routes(app: FastAPI, service: Service) -> None:
+    @app.post("/v1/systemone", openapi_extra=operation(SINGLE, [schemas.SystemOneResponse]))
+    async def answer(request: Request) -> Response:
+        """Answer typed questions about a state. One failed question fails the request."""
+        return await service.answer(request, partial(system_one.single, strict=True))
+
+    @app.post("/v1/systemone/batch", openapi_extra=operation([schemas.BatchRequest], [schemas.BatchResponse]))
+    async def answer_several(request: Request) -> Response:
+        """Answer several named requests."""
+        return await service.answer(request, system_one.batch)
+
+    @app.post("/v1/systemone/count", openapi_extra=operation(SINGLE, [schemas.Count]))
+    async def count_tokens(request: Request) -> Response:
+        """Count a request's tokens without running it. One that is too long gets the refusal it would get."""
+        return await service.answer(request, partial(system_one.single, strict=True), count_only=True)
+
+    either = operation([*SINGLE, openai.OpenAIRequest], [schemas.SystemOneResponse, schemas.OpenAIResponse])
+
+    @app.post("/v1/decisions", openapi_extra=either)
+    async def decide(request: Request) -> Response:
+        """OpenAI's API for a body with `input`. Otherwise System One, with failed questions in place."""
+        return await service.answer(request, _by_shape)
+
+
+def _by_shape(body: Body) -> Call:
+    if "input" in body.fields and not {"state", "states"} & body.fields.keys():
+        body.parts.check_all_claimed()
+        return openai.decisions(body.fields)
+    return system_one.single(body, strict=False)
+
+
+def _add_status_routes(app: FastAPI, service: Service) -> None:
+    @app.get("/v1/models")
+    @app.get("/v1/systemone/models")
+    async def list_models() -> Response:
+        """The model under each of its names: in `models` for System One clients, and in `data` for OpenAI's."""
+        engine = service.engine
+        models = listing(engine.card, service.names(engine), service.started)
+        return json_reply(models | {"x_requires_key": bool(service.settings.api_keys)})
+
+    @app.get("/health")
+    @app.get("/ready")
+    async def readiness() -> Response:
+        """200 when ready. 503 when loading, draining, stalled or failed."""
+        status = service.status
+        return json_reply({"status": status}, 200 if status == "ready" else 503)
+
+    @app.get("/health/live")
+    async def liveness() -> Response:
+        """503 when a pass hangs or the device is lost. Only a restart mends those."""
+        if (status := service.status) in ("stalled", "failed"):
+            return json_reply({"status": status}, 503)
+        return json_reply({"status": "alive"})
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        """Prometheus metrics."""
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _add_file(app: FastAPI, path: str, file: str, media_type: str) -> None:
+    content = (resources.files(__package__) / "playground" / file).read_bytes()
+
+    @app.get(path, include_in_schema=False)
+    async def page() -> Response:
+        return Response(content, 200, {"Content-Security-Policy": PAGE_POLICY}, media_type)

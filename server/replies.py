@@ -1,32 +1,62 @@
-"""JSON replies, and the error bodies that System One clients read."""
+"""JSON replies, and one error body that every client can read."""
 
 import json
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from fastapi import Response
 
 from ..engine.decisions.errors import QuestionError, RequestError
 
-STATUS = {"invalid_request": 422, "invalid_question": 422, "max_length_exceeded": 400, "invalid_model_output": 500}
+STATUS = MappingProxyType(
+    {
+        "invalid_header": 400,
+        "max_length_exceeded": 400,
+        "authentication_error": 401,
+        "model_not_found": 404,
+        "not_found": 404,
+        "method_not_allowed": 405,
+        "request_timeout": 408,
+        "request_too_large": 413,
+        "out_of_memory": 413,
+        "unsupported_media_type": 415,
+        "invalid_request": 422,
+        "invalid_question": 422,
+        "client_left": 499,
+        "invalid_model_output": 500,
+        "internal_error": 500,
+        "not_ready": 503,
+        "deadline_exceeded": 504,
+        "overloaded": 529,
+    }
+)
+RETRY_SECONDS = MappingProxyType({"overloaded": 1, "not_ready": 5})
 
 
-def json_reply(content: Any, status: int = 200) -> Response:
+def json_reply(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     # ASCII escapes let any id that JSON can spell come back as it was sent.
-    return Response(json.dumps(content, separators=(",", ":")), status, media_type="application/json")
+    return Response(json.dumps(content, separators=(",", ":")), status, headers, media_type="application/json")
 
 
-def error_reply(status: int, code: str, message: str) -> Response:
-    return json_reply({"detail": message, "code": code, "message": message}, status)
-
-
-def refusal(error: RequestError) -> Response:
-    status, message = STATUS[error.code], str(error)
-    detail: Any = message
+def refusal(error: RequestError, invalid_status: int = 422) -> Response:
+    """TypeSafe's clients read `detail`, vllm-sr 5.0's the flat fields, and OpenAI's and vllm-sr 4.0's `error`."""
+    status, message, location = STATUS[error.code], str(error), error.location
+    error_type = "max_tokens_exceeded" if error.code == "max_length_exceeded" else error.code
+    detail: Any = {"error_type": error_type, "message": message}
     if status == 422:
-        detail = [{"loc": ["body", *error.location], "msg": message, "type": error.code}]
-    elif error.code == "max_length_exceeded":
-        detail = {"error_type": "max_tokens_exceeded", "message": message}
-    body = {"detail": detail, "code": error.code, "message": message, "reason": error.reason, "limit": error.limit}
+        status, detail = invalid_status, [{"loc": ["body", *location], "msg": message, "type": error.code}]
+
+    fields = {"code": error.code, "message": message, "reason": error.reason, "limit": error.limit}
     if isinstance(error, QuestionError):
-        body |= {"code": "question_failed", "question_error": error.code, "question": error.location[-1]}
-    return json_reply({key: value for key, value in body.items() if value is not None}, status)
+        fields |= {"code": "question_failed", "question_error": error.code, "question": location[-1]}
+    if len(location) > 1 and location[0] in ("requests", "states"):
+        fields["state"] = location[1]
+    fields = {name: value for name, value in fields.items() if value is not None}
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    nested = fields | {"type": kind, "param": ".".join(map(str, location)) or None}
+
+    headers = {}
+    if seconds := RETRY_SECONDS.get(error.code):
+        headers = {"Retry-After": str(seconds), "retry-after-ms": str(1000 * seconds)}
+    return json_reply({"detail": detail, **fields, "error": nested}, status, headers)

@@ -1,65 +1,99 @@
 """Running the app on a socket."""
 
+import ipaddress
 import logging
+import signal
 import socket
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import uvicorn
 
 from ..engine.engine import Engine
 from ..errors import StartupError
 from .app import create_app
+from .service import Service
+from .settings import Settings
 
 KEEP_ALIVE_SECONDS = 75  # longer than the 30 s for which the SDKs keep an idle connection
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 log = logging.getLogger(__name__)
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """Claim the port before the model loads, so that a clash shows at once. It refuses connections until `serve`."""
-    with _explained(host, port):
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    return listener
-
-
-def serve(engine: Engine, listener: socket.socket) -> None:
-    """Until SIGINT or SIGTERM."""
-    host, port = listener.getsockname()[:2]
-    with _explained(host, port):
-        listener.listen()
-    log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-    _server(engine).run([listener])
+def serve(start: Callable[[], Engine], host: str, port: int, settings: Settings) -> None:
+    """Until SIGINT or SIGTERM. The health routes answer while the model loads."""
+    service = Service(settings)
+    with ExitStack() as engines, listening(service, host, port) as (address, port):  # the engine closes last
+        if not ipaddress.ip_address(address).is_loopback and not settings.api_keys:
+            log.warning("Anyone who can reach %s can use this server. Pass --api-key to require a key.", host)
+        engine = engines.enter_context(start())
+        _first_decision(engine)
+        with _stop_signal() as stop:
+            service.attach(engine)
+            log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+            while not stop.wait(0.2):  # a signal that reaches another thread does not end an endless wait
+                pass
+        log.info("Finishing %d request(s), for up to %d s.", service.requests.held, settings.shutdown_grace_seconds)
 
 
 @contextmanager
-def serving_in_background(engine: Engine) -> Iterator[int]:
+def serving_in_background(engine: Engine, settings: Settings | None = None) -> Iterator[int]:
     """Serve on a free loopback port, and yield its number."""
-    with bind("127.0.0.1", 0) as listener:
-        listener.listen()
-        server = _server(engine)
-        thread = threading.Thread(target=server.run, args=([listener],), name="oneread-server")
-        port = listener.getsockname()[1]
+    service = Service(settings or Settings())
+    service.attach(engine)
+    with listening(service, "127.0.0.1", 0) as (_, port):
+        yield port
+
+
+@contextmanager
+def listening(service: Service, host: str, port: int) -> Iterator[tuple[str, int]]:
+    """Yields the address. On leaving, it takes no more connections and finishes the requests in hand."""
+    config = uvicorn.Config(
+        create_app(service),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=service.settings.shutdown_grace_seconds,
+    )
+    with _bound(host, port) as listener:
+        address, server = listener.getsockname()[:2], uvicorn.Server(config)
+        thread = threading.Thread(target=server.run, args=([listener],), name="oneread-server", daemon=True)
         thread.start()
         try:
-            yield port
+            yield address
         finally:
-            server.should_exit = True
+            service.draining = server.should_exit = True
             thread.join()
 
 
-def _server(engine: Engine) -> uvicorn.Server:
-    app = create_app(engine)
-    return uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_keep_alive=KEEP_ALIVE_SECONDS))
+def _bound(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except OSError as error:
+        raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def _first_decision(engine: Engine) -> None:
+    """Weights that give no finite answer should stop the server, and not fail its every caller."""
+    answer = engine.system_one(state="The server has started.", questions={"q": {"type": "noul"}})["answers"]["q"]
+    if answer.get("error") == "invalid_model_output":
+        raise StartupError(f"{engine.card.name} gives non-finite scores on this device. Its weights may be damaged.")
 
 
 @contextmanager
-def _explained(host: str, port: int) -> Iterator[None]:
+def _stop_signal() -> Iterator[threading.Event]:
+    """Only the first signal is caught, so a second one ends a slow drain."""
+    stop = threading.Event()
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in STOP_SIGNALS}
     try:
-        yield
-    except OSError as error:
-        raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -13,11 +13,12 @@ HIT_OVERLAP = 0.5
 PHI = 1.1673039782614187  # the root of x^5 = x + 1. Its powers spread points evenly in four dimensions.
 
 Calibration = Sequence[tuple[float, float]]  # knots from raw to calibrated confidence; may be empty
+Coverage = tuple[float, float]  # the fractions of the height and width that the model saw which are not padding
 Floats = NDArray[np.float64]
 
 
-def locate(edges: Sequence[Sequence[float]], calibration: Calibration) -> dict[str, Any]:
-    """`edges` is [4, BINS] probabilities. The box is in fractions of the picture, from its top left corner."""
+def locate(edges: Sequence[Sequence[float]], calibration: Calibration, coverage: Coverage = (1, 1)) -> dict[str, Any]:
+    """`edges` is [4, BINS] probabilities. The box is in fractions of the image, from its top left corner."""
     p, centres = np.array(edges), (np.arange(BINS) + 0.5) / BINS
     # Summed from left to right, as the calibration was: an overlap of exactly one half can turn on the last bit.
     totals = p.cumsum(1)[:, -1:]
@@ -32,6 +33,8 @@ def locate(edges: Sequence[Sequence[float]], calibration: Calibration) -> dict[s
     confidence = float(np.mean(_overlap(centres[np.minimum(bins, BINS - 1)], box) >= HIT_OVERLAP))
     if calibration:
         confidence = float(np.interp(confidence, *np.transpose(calibration)))
+    top, bottom, left, right = np.minimum(1, np.divide(box, np.repeat(coverage, 2))).tolist()
+    box = (*_ordered(top, bottom), *_ordered(left, right))
     return {"box": dict(zip(EDGES, box, strict=True)), "confidence": confidence}
 
 

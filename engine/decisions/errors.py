@@ -1,8 +1,7 @@
 """What can be wrong with a request, or with one of its questions."""
 
-from typing import Any, Literal
+from typing import Any
 
-Code = Literal["invalid_request", "invalid_question", "max_length_exceeded", "invalid_model_output"]
 Location = tuple[str | int, ...]
 
 
@@ -13,7 +12,7 @@ class RequestError(ValueError):
         self,
         message: str,
         location: Location = (),
-        code: Code = "invalid_request",
+        code: str = "invalid_request",
         reason: str | None = None,
         limit: int | None = None,
     ) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .boxes import Calibration, locate
+from .boxes import Calibration, Coverage, locate
 from .errors import QuestionError, malformed
 from .values import NotText, as_text
 
@@ -101,8 +101,11 @@ class Box:
             raise malformed(f"at must be a time in seconds from 0 up, not {at!r:.80}", "at_out_of_range")
         return cls(instructions, at)
 
-    def answer(self, edges: Sequence[Sequence[float]], calibration: Calibration, time: float | None) -> Answer:
-        return {"type": "box", **locate(edges, calibration)} | ({} if time is None else {"time": round(time, 3)})
+    def answer(
+        self, edges: Sequence[Sequence[float]], calibration: Calibration, coverage: Coverage, time: float | None
+    ) -> Answer:
+        moment = {} if time is None else {"time": round(time, 3)}
+        return {"type": "box", **locate(edges, calibration, coverage), **moment}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A checked request, whichever way it arrived."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,34 @@ from .values import NotText
 
 
 @dataclass(frozen=True)
+class Options:
+    long_context: bool
+    pad_strips: bool  # pad very wide or tall images, in which the models misplace boxes
+    max_tokens: float  # the caller's own cap on each question's prompt
+
+    @classmethod
+    def parse(cls, sent: Any) -> "Options":
+        sent = {} if sent is None else sent
+        if not isinstance(sent, Mapping):
+            raise RequestError("options must be an object", ("options",))
+        long_context, pad_strips = (_flag(sent, name) for name in ("long_context", "pad_strips"))
+        cap = sent.get("max_tokens")
+        if cap is not None and (type(cap) is not int or cap < 1):
+            raise RequestError("max_tokens must be a whole number from 1 up", ("options", "max_tokens"))
+        return cls(long_context, pad_strips, cap or math.inf)
+
+    def token_limit(self, models_limit: Callable[[bool], int]) -> int:
+        return int(min(models_limit(self.long_context), self.max_tokens))
+
+
+@dataclass(frozen=True)
 class Request:
     state: str  # as the prompt shows it; empty if there is none
     media: Attachments
     types: dict[str, str | None]  # every question's id, in order, with its type as sent
     questions: dict[str, Question]  # the well-formed ones
     failures: dict[str, QuestionError]  # the rest
-    long_context: bool = False
+    options: Options
 
     @classmethod
     def parse(cls, fields: Any, max_questions: int, folder: Path | None = None) -> "Request":
@@ -35,7 +57,7 @@ class Request:
         if not failures:  # a malformed question may be the one that refers to an asset
             media.check_all_used()
         types = {name: _sent_type(question) for name, question in sent.items()}
-        return cls(state, media, types, questions, failures, _long_context(fields))
+        return cls(state, media, types, questions, failures, Options.parse(fields.get("options")))
 
     def limited_to(self, types: Collection[str]) -> "Request":
         """Fail the questions of any other type."""
@@ -77,6 +99,13 @@ def _state(fields: Mapping[str, Any], media: Attachments) -> str:
         raise RequestError(f"the state is not text or strict JSON: {error}", ("state",)) from error
 
 
+def _flag(options: Mapping[str, Any], name: str) -> bool:
+    flag = options.get(name)
+    if flag is not None and not isinstance(flag, bool):
+        raise RequestError(f"{name} must be true or false", ("options", name))
+    return bool(flag)
+
+
 def _sent_type(question: Any) -> str | None:
     kind = question.get("type") if isinstance(question, Mapping) else None
     return kind if isinstance(kind, str) else None
@@ -93,11 +122,3 @@ def _sent_questions(fields: Mapping[str, Any], limit: int) -> Mapping[str, Any]:
     if not all(isinstance(name, str) and name for name in sent):
         raise RequestError("question ids must be nonempty strings", ("questions",))
     return sent
-
-
-def _long_context(fields: Mapping[str, Any]) -> bool:
-    options = fields.get("options") or {}
-    flag = options.get("long_context", False) if isinstance(options, Mapping) else None
-    if not isinstance(flag, bool):
-        raise RequestError("options must be an object, and its long_context true or false", ("options",))
-    return flag

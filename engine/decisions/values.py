@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from .errors import RequestError
 
 MAX_DEPTH = 64  # of objects and arrays within one value
+MAX_VALUES = 2**20  # more would be slow to parse, and is more than any request may have in tokens
 
 
 class NotText(Exception):
@@ -15,6 +16,8 @@ class NotText(Exception):
 
 def parse_json(data: bytes) -> Any:
     """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    if len(data) > MAX_VALUES and sum(map(data.count, b",[{")) > MAX_VALUES:
+        raise RequestError(f"the request has over {MAX_VALUES} commas and brackets, the limit", limit=MAX_VALUES)
     try:
         return json.loads(data, object_pairs_hook=_unique_keys, parse_constant=_refuse_constant)
     except UnicodeDecodeError as error:

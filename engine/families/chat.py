@@ -61,7 +61,7 @@ class Chat:
                 queries[name] = self._query(question, no_media)
             except QuestionError as error:
                 failures[name] = error
-        rows = self.prompt.rows(request.state, queries, self.token_limit(request.long_context), budget)
+        rows = self.prompt.rows(request.state, queries, request.options.token_limit(self.token_limit), budget)
         return Prepared.grow(queries, {**rows, **failures}, self.attention_mode, budget)
 
     def _query(self, question: Selection, media: Passage) -> Query:

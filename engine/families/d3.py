@@ -68,7 +68,7 @@ class D3:
                 failures[name] = error
         listed = [each for each in request.questions.values() if not isinstance(each, Box | Track)]
         header = _header(listed) if self.settings.prompt_layout and not request.media else ""
-        rows = self.prompt.rows(request.state, queries, self.token_limit(request.long_context), budget, header)
+        rows = self.prompt.rows(request.state, queries, request.options.token_limit(self.token_limit), budget, header)
         temperature = self.settings.temperature_for(len(request.questions))
         return Prepared.grow(queries, {**rows, **failures}, self.attention_mode, budget, temperature, wording.gallery)
 

@@ -32,7 +32,7 @@ class Wording:
         self.request, self.prompt, self.abilities = request, prompt, settings.systemone
         self.calibration = self.abilities.box_calibration or settings.box_calibration
         self.start, self.end, self.image_pad, self.video_pad = media_ids
-        self.gallery = Gallery()
+        self.gallery = Gallery(request.options.pad_strips)
         self.images = Passage.join(map(self._image, request.media.images))
         self._moments_by_rate: dict[int, list[tuple[float, Passage]]] = {}
         self._ending_cache: dict[tuple[float | None, bool], tuple[list[int], tuple[Read, ...]]] = {}
@@ -53,15 +53,15 @@ class Wording:
         return [self.prompt.selection_ending(question, self._all_media)], lambda reads: question.answer(*reads)
 
     def _box(self, question: Box) -> tuple[list[Ending], Answering]:
-        target, time = self.request.target(question), None
+        target, time, coverage = self.request.target(question), None, (1.0, 1.0)
         if (at := question.at) is None:
-            media = self._all_media
+            media, coverage = self._all_media, self.gallery.coverage(target)
         else:
             moments = self._moments(target, rate=1)
             if at > moments[-1][0] + AT_SLACK:
                 raise malformed(f"at {at!r:.80} s is outside the clip", "at_out_of_range")
             time, media = min(moments, key=lambda moment: abs(moment[0] - at))
-        return [self._find(media, time, False)], lambda reads: question.answer(reads, self.calibration, time)
+        return [self._find(media, time, False)], lambda reads: question.answer(reads, self.calibration, coverage, time)
 
     def _track(self, question: Track) -> tuple[list[Ending], Answering]:
         if question.rate not in self.abilities.track_rates:
@@ -76,7 +76,7 @@ class Wording:
             when = "" if time is None else f" in the video frame at {time:.1f} seconds"
             labels = {"visible": 2} if visibility else {}
             labels |= dict.fromkeys(EDGES, BINS)
-            encode, colons = self.prompt.tokenizer.template, []
+            encode, colons = self.prompt.tokenizer.template, list[int]()
             ids = encode(FIND.format(when=when, visibility=VISIBILITY if visibility else "") + CLOSING, after="Box")
             for label in labels:
                 ids += encode(f"\n{label}:" if colons else f"{label}:")

@@ -59,6 +59,12 @@ class Prepared:
     def tokens(self) -> int:
         return sum(tree.size.rows for tree in self.forest)
 
+    @property
+    def longest_prompt(self) -> int:
+        """What the limit on one question's tokens is held against."""
+        lengths = (len(each.tokens) + (len(parent.tokens) if parent else 0) for each, parent in walk(self.forest))
+        return max(lengths, default=0)
+
     def answers(self, logits: Logits) -> Iterator[tuple[str, Answer | QuestionError]]:
         remaining = iter(logits)
         by_segment = {segment: list(islice(remaining, len(segment.reads))) for segment, _ in walk(self.forest)}

@@ -6,10 +6,12 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from ..decisions.attachments import Medium
 from . import sampling
 from .images import Still
-from .picture import Picture, Pixels, Size, frame_size, image_size
+from .picture import Picture, Pixels, Size, frame_size, image_size, strip_sizes
 from .pixels import resized
 from .sampling import Pair
 from .videos import Video, open_video
@@ -23,9 +25,23 @@ class Moment(NamedTuple):
     picture: Picture
 
 
+class _Image(NamedTuple):
+    still: Still
+    size: Size  # once resized. The rest of the picture is padding.
+    picture: Picture
+
+    def decode(self) -> None:
+        pixels = resized(self.still.decode(), self.size)
+        if self.size != self.picture.size:
+            below, right = np.subtract(self.picture.size, self.size)
+            pixels = np.pad(pixels, [(0, below), (0, right), (0, 0)], constant_values=255)
+        self.picture.fill([pixels])
+
+
 class Gallery:
-    def __init__(self) -> None:
-        self._images: dict[Medium, tuple[Still, Picture]] = {}
+    def __init__(self, pad_strips: bool = False) -> None:
+        self._pad_strips = pad_strips
+        self._images: dict[Medium, _Image] = {}
         self._videos: dict[Medium, Video] = {}
         self._pairs: dict[Video, dict[tuple[Pair, Size], Picture]] = defaultdict(dict)
         self._pixels = 0
@@ -37,8 +53,14 @@ class Gallery:
             if self._pixels > MAX_REQUEST_PIXELS:
                 problem = f"the request's images are over the limit of {MAX_REQUEST_PIXELS} pixels together"
                 raise medium.error(problem, MAX_REQUEST_PIXELS)
-            self._images[medium] = still, Picture(image_size(still.size))
-        return self._images[medium][1]
+            size, padded = strip_sizes(still.size) if self._pad_strips else [image_size(still.size)] * 2
+            self._images[medium] = _Image(still, size, Picture(padded))
+        return self._images[medium].picture
+
+    def coverage(self, medium: Medium) -> tuple[float, float]:
+        """The fractions of its picture's height and width that an image fills."""
+        (height, width), (down, across) = self.image(medium).size, self._images[medium].size
+        return down / height, across / width
 
     def video(self, medium: Medium) -> Video:
         if medium not in self._videos:
@@ -57,8 +79,7 @@ class Gallery:
 
     def decoding(self, shown: Collection[Picture]) -> list[Callable[[], None]]:
         """The jobs that fill these pictures, one to a file. They may run at the same time."""
-        jobs: list[Callable[[], None]] = []
-        jobs += [partial(_decode_image, still, picture) for still, picture in self._images.values() if picture in shown]
+        jobs: list[Callable[[], None]] = [image.decode for image in self._images.values() if image.picture in shown]
         for video, pairs in self._pairs.items():
             if wanted := [(pair, picture) for (pair, _), picture in pairs.items() if picture in shown]:
                 jobs.append(partial(_decode_video, video, wanted))
@@ -70,10 +91,6 @@ class Gallery:
             Moment((pair[0] / video.rate + pair[1] / video.rate) / 2, known.setdefault((pair, size), Picture(size)))
             for pair in pairs
         ]
-
-
-def _decode_image(still: Still, picture: Picture) -> None:
-    picture.fill([resized(still.decode(), picture.size)])
 
 
 def _decode_video(video: Video, wanted: Sequence[tuple[Pair, Picture]]) -> None:

@@ -16,6 +16,7 @@ IMAGE_PIXELS = (65_536, 1_638_400)  # least and most, once resized
 MIN_CLIP_PIXELS, MAX_FRAME_PIXELS = 4096, 200_704
 MAX_PATCHES = IMAGE_PIXELS[1] // PATCH**2
 MAX_ASPECT_RATIO = 200
+STRIP_RATIO, STRIP_SIDE = 4, 8 * CELL  # a strip is this much longer than it is thick, and thinner than this
 
 Pixels = NDArray[np.uint8]  # [..., height, width, 3], RGB
 Size = tuple[int, int]  # height, width
@@ -46,6 +47,16 @@ class Picture:
 
 def image_size(source: Size) -> Size:
     return _fitted(source, *IMAGE_PIXELS)
+
+
+def strip_sizes(source: Size) -> tuple[Size, Size]:
+    """The resized image's size, and the size of the picture once a strip is padded below or on the right."""
+    size = image_size(source)
+    if max(source) < STRIP_RATIO * min(source) or min(size) >= STRIP_SIDE:
+        return size, size
+    shrink = min(1, IMAGE_PIXELS[1] / STRIP_SIDE / max(size))
+    height, width = (round(side * shrink) for side in size)
+    return (height, width), (max(height, STRIP_SIDE), max(width, STRIP_SIDE))
 
 
 def frame_size(source: Size, frames: int) -> Size:

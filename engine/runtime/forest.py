@@ -61,6 +61,11 @@ def text_positions(first: int, count: int) -> Ints:
     return np.arange(first, first + count, dtype=np.int32)[:, None].repeat(3, 1)
 
 
+def one_token() -> Segment:
+    """The least work there is."""
+    return Segment(np.zeros(1, np.int32), text_positions(0, 1), causal=True, reads=(Read(0, 0, 1),))
+
+
 def walk(forest: Iterable[Segment], parent: Segment | None = None) -> Iterator[tuple[Segment, Segment | None]]:
     """Each segment with its parent, parents first."""
     for segment in forest:

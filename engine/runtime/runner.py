@@ -1,17 +1,18 @@
 """Runs a forest on the device: as one captured graph if it fits a slab, and otherwise in steps."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...platforms import Platform
+from ..decisions.errors import RequestError
 from ..model.decoder import Decoder, Result, Steps, finish
 from .buckets import make_buckets
 from .encoder import Encoder
-from .forest import Logits, Read, Segment, pictures_in, text_positions
+from .forest import Logits, Segment, one_token, pictures_in
 from .layout import Layout
 from .planner import Inset, plan
 
@@ -37,6 +38,12 @@ class Runner:
 
     def run(self, forest: Sequence[Segment]) -> Steps[Logits]:
         """At each yield, the device has at most one step of this pass left to run."""
+        with suppress(torch.OutOfMemoryError, MemoryError):  # as a cause, it would keep the failed pass's memory
+            return (yield from self._run(forest))
+        tokens = sum(tree.size.rows for tree in forest)
+        raise RequestError(f"the device ran out of memory on this request's {tokens} tokens", code="out_of_memory")
+
+    def _run(self, forest: Sequence[Segment]) -> Steps[Logits]:
         if self.encoder and (pictures := pictures_in(forest)):
             yield from self._paced(self.encoder.encode(pictures))
         planned = plan(forest, self.buckets)
@@ -86,8 +93,7 @@ class Runner:
         place, pool = self.platform.device.place, torch.cuda.graph_pool_handle() if graphs else None
         shared_input = self.decoder.embed(torch.zeros(self.buckets[-1].rows, dtype=torch.int32, device=place))
         for bucket in reversed(self.buckets):
-            filler = Segment(np.zeros(1, np.int32), text_positions(0, 1), causal=True, reads=(Read(0, 0, 1),))
-            planned = plan([filler], [bucket])
+            planned = plan([one_token()], [bucket])
             tables, embeddings = torch.from_numpy(planned.tables).to(place), shared_input[: bucket.rows]
             batch = planned.layout.view(tables)
             finish(self.decoder.forward([embeddings], batch))

@@ -14,8 +14,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
+from ..decisions.errors import RequestError
 from ..model.decoder import Steps, finish
-from .forest import Logits, Segment, Size
+from .forest import Logits, Segment, Size, one_token
 
 TURN_SECONDS = 0.1
 
@@ -35,7 +36,6 @@ class _Job:
                 self.future.set_result(list(chain.from_iterable(self.answered[tree] for tree in self.forest)))
 
     def fail(self, error: Exception) -> None:
-        traceback.clear_frames(error.__traceback__)  # its frames hold the failed pass's memory
         with suppress(InvalidStateError):
             self.future.set_exception(error)
 
@@ -49,6 +49,8 @@ class Scheduler:
         self._last_served: _Job | None = None
         self._changed = threading.Condition()
         self._closed = False
+        self._step_began: float | None = None
+        self.device_lost = False  # a pass failed, and then so did a pass of one token
         # Only the thread holds `run`, so the model is freed when it ends.
         self._thread = threading.Thread(target=self._serve, args=(run,), name="oneread-scheduler", daemon=True)
         self._thread.start()
@@ -69,6 +71,12 @@ class Scheduler:
             job.future.set_result([])
         return job.future
 
+    @property
+    def step_seconds(self) -> float:
+        """How long the step now on the device has taken so far. It grows without end if a kernel hangs."""
+        began = self._step_began
+        return 0.0 if began is None else time.monotonic() - began
+
     def close(self) -> None:
         """Finish what is queued, then stop."""
         with self._changed:
@@ -84,7 +92,8 @@ class Scheduler:
                     return
                 batch = self._take_batch()
             if batch:
-                _run_batch(run, batch)
+                self._run_batch(run, batch)
+            del batch  # or an idle engine would keep the last request's pictures
             if self._large:
                 self._take_turn(run)
 
@@ -107,7 +116,7 @@ class Scheduler:
 
     def _take_turn(self, run: RunForest) -> None:
         job, tree = self._large[0]
-        self._in_progress = self._in_progress or run([tree])
+        self._in_progress = self._in_progress or self._watched(run([tree]))
         end_of_turn = time.monotonic() + self._turn_seconds
         try:
             while not job.future.done():
@@ -117,17 +126,41 @@ class Scheduler:
         except StopIteration as end:
             job.deliver(tree, end.value)
         except Exception as error:
+            self._after_failure(run, error)
             job.fail(error)
         self._large.popleft()
         self._in_progress = None
 
+    def _run_batch(self, run: RunForest, batch: list[tuple[_Job, Segment]]) -> None:
+        try:
+            logits = iter(finish(self._watched(run([tree for _, tree in batch]))))
+        except Exception as error:
+            self._after_failure(run, error)
+            jobs = list(dict.fromkeys(job for job, _ in batch))
+            if len(jobs) == 1:
+                jobs[0].fail(error)
+                return
+            for job in jobs:  # alone, so that only the one at fault fails
+                self._run_batch(run, [entry for entry in batch if entry[0] is job])
+            return
+        for job, tree in batch:
+            job.deliver(tree, list(islice(logits, tree.size.reads)))
 
-def _run_batch(run: RunForest, batch: list[tuple[_Job, Segment]]) -> None:
-    try:
-        logits = iter(finish(run([tree for _, tree in batch])))
-    except Exception as error:
-        for job, _ in batch:
-            job.fail(error)
-        return
-    for job, tree in batch:
-        job.deliver(tree, list(islice(logits, tree.size.reads)))
+    def _watched(self, steps: Steps[Logits]) -> Steps[Logits]:
+        while True:
+            self._step_began = time.monotonic()
+            try:
+                next(steps)
+            except StopIteration as end:
+                logits: Logits = end.value
+                return logits
+            finally:
+                self._step_began = None
+            yield
+
+    def _after_failure(self, run: RunForest, error: Exception) -> None:
+        traceback.clear_frames(error.__traceback__)  # its frames hold the failed pass's memory
+        try:
+            finish(self._watched(run([one_token()])))
+        except Exception as second:
+            self.device_lost = not isinstance(second, RequestError)

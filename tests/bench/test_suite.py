@@ -2,10 +2,11 @@ import json
 from itertools import islice, repeat
 
 from oneread import Engine
-from oneread.bench import timing
+from oneread.bench import crowd, timing
 from oneread.bench.ceiling import _fused_shapes
 from oneread.bench.suite import run_suite
 from oneread.bench.workloads import Workload
+from oneread.server.serving import serving_in_background
 
 
 def test_every_call_has_a_new_state_and_distinct_questions():
@@ -46,3 +47,14 @@ def test_results_are_versioned_and_name_their_conditions(tiny):
     assert list(long_row["timings"]) == ["engine", "short_beside"]
     assert set(row["timings"]) == {"engine", "http", "http_outside_engine", "projections", "transformers"}
     assert {timing["calls"] for timing in row["timings"].values()} == {20}
+
+
+def test_the_soak_tells_right_answers_from_wrong_ones(engine, monkeypatch):
+    monkeypatch.setattr(crowd, "CLIENTS", 8)
+    request = next(Workload("text").requests(seed=0))
+    right = crowd.Case(json.dumps(request).encode(), engine.system_one(**request))
+    wrong = right._replace(response=right.response | {"answers": {}})
+    with serving_in_background(engine) as port:
+        assert set(crowd.drive_http(port, [wrong], 0.1, 0)["outcomes"]) == {"WRONG"}
+        assert set(crowd.drive_http(port, [right], 0.1, 0)["outcomes"]) == {"same bits"}
+        assert set(crowd.drive_http(port, [wrong], 0.1, 0.5)["outcomes"]) <= {"refused", "abandoned"}

@@ -17,9 +17,12 @@ class Device:
 
     def __init__(self):
         self.steps, self.permits = queue.Queue(), threading.Semaphore(0)
+        self.works = True
 
     def run(self, forest):
         lengths = [len(tree.tokens) for tree in forest]
+        if forest[0].causal:  # the scheduler's check that the device still works
+            return [[1 / self.works]]
         for _ in range(max(1, sum(lengths) // 100)):
             self.steps.put(lengths)
             self.permits.acquire()
@@ -85,10 +88,25 @@ def test_cancelled_work_is_dropped(scheduler, device):
 
 
 def test_a_failed_pass_fails_only_its_own_callers(scheduler, device):
-    device.permits.release(2)
+    scheduler.submit([segment(1)])
+    assert device.running() == [1]
+    unlucky, beside_it = scheduler.submit([segment(13)]), scheduler.submit([segment(14)])
+    assert device.then(3) == [[13, 14], [13], [14]]
+    device.permits.release()
     with pytest.raises(MemoryError, match="unlucky"):
-        scheduler.submit([segment(13)]).result(PATIENCE)
-    assert scheduler.submit([segment(14)]).result(PATIENCE) == [[14]]
+        unlucky.result(PATIENCE)
+    assert beside_it.result(PATIENCE) == [[14]]
+    assert not scheduler.device_lost
+
+
+def test_a_step_that_hangs_and_a_lost_device_both_show(scheduler, device):
+    assert scheduler.step_seconds == 0
+    future, device.works = scheduler.submit([segment(13)]), False
+    assert device.running() == [13]
+    assert scheduler.step_seconds > 0
+    device.permits.release()
+    assert future.exception(PATIENCE)
+    assert (scheduler.device_lost, scheduler.step_seconds) == (True, 0)
 
 
 def test_closing_answers_what_is_queued_and_refuses_more(scheduler, device):

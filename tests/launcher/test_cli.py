@@ -9,13 +9,15 @@ import socket
 import subprocess
 import sys
 
-import httpx
 import pytest
 from rich.console import Console
 
+from oneread import StartupError
 from oneread.launcher.display import answers_table
+from oneread.launcher.foreign_flags import without_foreign_flags
 from support.checkpoints import edit_json
 from support.requests import TICKET, probabilities
+from support.serving import client_of
 
 COMMAND = [sys.executable, "-m", "oneread"]
 
@@ -61,17 +63,30 @@ def test_an_unreachable_hub_is_one_message(tmp_path):
     assert_one_message(run, "cannot download vllm-sr/d3-lite")
 
 
-def test_serve_answers_once_it_says_so_and_stops_on_a_signal(tiny):
-    with subprocess.Popen(
-        [*COMMAND, "serve", tiny, "--platform", "cpu", "--port", "0"], stderr=subprocess.PIPE, text=True
-    ) as server:
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_serve_answers_once_it_says_so_and_stops_on_a_signal(tiny, stop):
+    command = [*COMMAND, "serve", tiny, "--engine", "--platform", "cpu", "--port", "0", "--served-model-name", "ours"]
+    environment = os.environ | {"ONEREAD_API_KEY": "secret"}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
         try:
-            url = next(found[1] for line in server.stderr if (found := re.match(r"Serving on (\S+)", line)))
-            assert httpx.post(f"{url}/v1/systemone", json=TICKET, trust_env=False, timeout=60).status_code == 200
-            server.send_signal(signal.SIGINT)
+            port = next(found[1] for line in server.stderr if (found := re.match(r"Serving on .*1:(\d+)", line)))
+            with client_of(port) as client:
+                assert client.post("/v1/systemone", json=TICKET).status_code == 401
+                assert client.post("/v1/systemone", json=TICKET, auth=("", "secret")).json()["model"] == "ours"
+            server.send_signal(stop)
             assert "Traceback" not in server.communicate(timeout=60)[1]
+            assert server.returncode == 0
         finally:
             server.kill()
+
+
+def test_each_of_vllm_srs_flags_is_taken_or_explained(caplog):
+    arguments = "serve m -e --max-num-seqs 8 --platform rocm --batch-window-ms=2 -dp 1 --revision r".split()
+    assert without_foreign_flags(arguments) == "serve m --platform rocm --revision r".split()
+    assert caplog.text.count("has no effect") == 4
+    for refused in (["-dp", "2"], ["--device-ids=0,1"], ["--config", "a.yaml"]):
+        with pytest.raises(StartupError, match="is not supported: "):
+            without_foreign_flags(refused)
 
 
 def test_the_table_shows_a_callers_text_literally(engine):

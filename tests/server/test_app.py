@@ -3,22 +3,17 @@
 import json
 import socket
 
-import httpx
+import jsonschema
 import pytest
 
 from oneread import StartupError
-from oneread.server import app
-from oneread.server.serving import bind, serving_in_background
+from oneread.server.service import Service
+from oneread.server.serving import listening
+from oneread.server.settings import Settings
+from support.media import clip, data_url, photo, saved
 from support.requests import TICKET, sized
 
-
-@pytest.fixture(scope="module")
-def client(engine):
-    with (
-        serving_in_background(engine) as port,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client,
-    ):
-        yield client
+LONG = "TypeSafe-Danger-Zone-Long-Context"
 
 
 def ask(client, body):
@@ -54,7 +49,11 @@ def test_a_long_question_is_a_400_with_the_count_and_the_limit(client, engine):
     body = reply.json()
     assert (body["detail"]["error_type"], body["question"], body["limit"]) == ("max_tokens_exceeded", "q1", 1024)
     assert "1025 tokens" in body["message"]
-    assert ask(client, request | {"options": {"long_context": True}}).status_code == 200
+    assert body["question_error"] == body["error"]["question_error"] == "max_length_exceeded"
+    by_option = ask(client, request | {"options": {"long_context": True}})
+    by_header, by_typo = (client.post("/v1/systemone", json=request, headers={LONG: each}) for each in ("true", "1"))
+    assert (by_option.status_code, by_option.json(), by_typo.status_code) == (200, by_header.json(), 400)
+    assert ask(client, request | {"options": {"max_tokens": 999}}).json()["limit"] == 999
 
 
 @pytest.mark.parametrize(
@@ -69,20 +68,69 @@ def test_another_model_is_a_404(client):
     assert (reply.status_code, reply.json()["code"]) == (404, "model_not_found")
 
 
-def test_a_large_body_is_a_413_with_or_without_a_length(client, monkeypatch):
-    monkeypatch.setattr(app, "MAX_BODY_BYTES", 100)
-    for content in (b" " * 101, iter([b" " * 60] * 2)):
-        assert client.post("/v1/systemone", content=content).status_code == 413
+def test_models_in_both_shapes(client, engine):
+    listing = client.get("/v1/models").json()
+    assert listing == client.get("/v1/systemone/models").json()
+    names = ["tiny", "jev-latest", "jev-preview", "gpt-6-luna"]
+    assert [model["name"] for model in listing["models"]] == [model["id"] for model in listing["data"]] == names
+    first = listing["models"][0]
+    assert first["fingerprint"] == engine.card.conditions.fingerprint
+    assert (first["version"], first["features"][-1], first["card"]["limits"]["max_input_tokens"]) == (
+        "5.0",
+        "track",
+        1024,
+    )
 
 
-def test_models_and_health(client, engine):
-    models = client.get("/v1/models").json()["models"]
-    assert [model["name"] for model in models] == ["tiny", "jev-latest", "jev-preview"]
-    assert {"description", "release_date"} < set(models[0])
-    assert models[0]["fingerprint"] == engine.card.conditions.fingerprint
-    assert client.get("/health").json() == {"status": "ready", "model": "tiny"}
+def test_every_reply_has_an_id_of_its_own(client):
+    replies = [ask(client, TICKET), ask(client, {}), client.get("/nowhere"), client.get("/v1/systemone")]
+    assert [reply.status_code for reply in replies] == [200, 422, 404, 405]
+    assert len({(reply.headers["x-typesafe-request-id"], reply.headers["x-request-id"]) for reply in replies}) == 4
+    phases = [phase.split(";dur=")[0] for phase in replies[0].headers["Server-Timing"].split(", ")]
+    assert phases == ["parse", "tokenize", "forward", "serialize", "total"]
+
+
+def test_counting_gives_the_usage_and_runs_nothing(client, engine, monkeypatch):
+    request = sized(engine.model.family, 100, [70, 90])
+    assert ask(client, request).json()["usage"]["input_tokens"] == 260
+    monkeypatch.setattr(engine, "run", None)
+    count = client.post("/v1/systemone/count", json=request).json()
+    assert count == {"model": "tiny", "input_tokens": 260, "longest_prompt_tokens": 190}
+
+
+def test_the_server_opens_no_path(client, tmp_path):
+    (tmp_path / "a.png").write_bytes(saved(photo(64, 64)))
+    for value in (str(tmp_path / "a.png"), {"url": str(tmp_path / "a.png")}, {"url": f"{client.base_url}/"}):
+        reply = ask(client, TICKET | {"images": [value]})
+        assert (reply.status_code, reply.json()["detail"][0]["loc"]) == (422, ["body", "images", 0])
+
+
+def test_openapi_describes_the_real_bodies(client):
+    document = client.get("/openapi.json").json()
+
+    def check(value, described):
+        schema = described["content"]["application/json"]["schema"]
+        jsonschema.validate(value, schema | {"components": document["components"]})
+
+    located = {"box": {"type": "box"}, "at": {"type": "box", "at": 0}, "track": {"type": "track", "rate": 2}}
+    media = {"images": [data_url(saved(photo(64, 64)))], "videos": [data_url(clip(30))]}
+    choice = {"type": "choice", "instructions": "", "choices": [{"value": True}, {"value": "b"}]}
+    for route, body in [
+        ("/v1/systemone", {"state": None, "questions": TICKET["questions"] | located, **media}),
+        ("/v1/systemone", {"states": {"a": TICKET}, "options": {"return_meta": True}}),
+        ("/v1/systemone", TICKET | {"state": "x " * 2000}),
+        ("/v1/systemone/batch", {"requests": {"a": TICKET}}),
+        ("/v1/systemone/count", TICKET),
+        ("/v1/decisions", {"state": "", "questions": TICKET["questions"] | located}),
+        ("/v1/decisions", {"input": "fan", "questions": [choice]}),
+    ]:
+        operation, reply = document["paths"][route]["post"], client.post(route, json=body)
+        check(body, operation["requestBody"])
+        check(reply.json(), operation["responses"]["default" if body.get("state") == "x " * 2000 else "200"])
+        with pytest.raises(jsonschema.ValidationError):
+            check({"questions": 3}, operation["requestBody"])
 
 
 def test_a_port_in_use_is_a_clear_error():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(StartupError, match="in use"):
-        bind(*taken.getsockname())
+        listening(Service(Settings()), *taken.getsockname()).__enter__()

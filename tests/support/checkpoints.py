@@ -105,7 +105,9 @@ def write_chat(folder, architecture):
 
 
 def write_released_shape(folder, data, name, layers=None):
-    """A released model's configs and tokenizer, cut to `layers`. It has no weights: load it as dummy."""
+    """A released model's configs and tokenizer, with `layers`: a count, or their types.
+
+    It has no weights: load it as dummy."""
     shutil.copytree(data / "d3/tokenizer", folder, copy_function=shutil.copyfile)
     folder.chmod(0o755)
     configs = data / "d3/configs" / name
@@ -113,7 +115,8 @@ def write_released_shape(folder, data, name, layers=None):
     config = json.loads((configs / "config.json").read_text())
     if layers:
         text = config["text_config"]
-        text |= {"num_hidden_layers": layers, "layer_types": text["layer_types"][:layers]}
+        kinds = text["layer_types"][:layers] if isinstance(layers, int) else layers
+        text |= {"num_hidden_layers": len(kinds), "layer_types": kinds}
     write_json(folder / "config.json", config)
     return folder
 

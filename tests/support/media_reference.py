@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 
 from . import reference
 
@@ -38,6 +39,17 @@ def box_tail(instructions, time=None, visible=False):
         + "top:\nbottom:\nleft:\nright:"
     )
     return text, [(12, 2)] * visible + [(9, 128), (6, 128), (3, 128), (0, 128)]
+
+
+def holding_the_engines_weights(engine, dtype):
+    source = engine.model
+    config = transformers.AutoConfig.from_pretrained(source.checkpoint.folder)
+    with torch.device(engine.platform.device.place):
+        model = transformers.AutoModel.from_config(config, dtype=dtype).eval()
+    for name, tensor in model.state_dict().items():
+        tensor.copy_(source.weights(name.removeprefix("language_model.")))
+    tokenizer = transformers.Qwen2Tokenizer.from_pretrained(source.checkpoint.folder)
+    return MediaReference(model, tokenizer, source.family.readout(source.weights), source.family.attention_mode)
 
 
 class MediaReference:

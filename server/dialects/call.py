@@ -1,0 +1,34 @@
+"""What every dialect translates to."""
+
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ...engine.decisions.errors import Location, RequestError
+from ...engine.work import Response
+
+
+@dataclass(frozen=True)
+class Call:
+    bodies: dict[Location, dict[str, Any]]  # each under its place in the HTTP body
+    reply: Callable[[list[Response]], dict[str, Any]]
+    strict: bool = True  # a failed question fails the call
+
+
+@contextmanager
+def inside(location: Location) -> Iterator[None]:
+    """An error's location becomes its place in the whole HTTP body."""
+    try:
+        yield
+    except RequestError as error:
+        error.location = (*location, *error.location)
+        raise
+
+
+def add_image(assets: dict[str, Any], url: Any) -> str:
+    """Returns a reference that no caller's text can hold by chance. It never reaches the prompt."""
+    reference = f"<image:{secrets.token_hex(16)}>"
+    assets[reference] = {"url": url}
+    return reference

@@ -1,0 +1,206 @@
+"""OpenAI's POST /v1/decisions."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ...engine.decisions.errors import RequestError
+from ...engine.decisions.values import NotText, as_text
+from ...engine.work import Response
+from .call import Call, add_image
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class Text(_Strict):
+    type: Literal["input_text", "output_text"]
+    text: str
+
+
+class Refusal(_Strict):
+    type: Literal["refusal"]
+    refusal: str
+
+
+class Image(_Strict):
+    type: Literal["input_image"]
+    image_url: str
+
+
+class Json(_Strict):
+    type: Literal["input_json"]
+    data: Any
+
+
+Part = Annotated[Text | Refusal | Image | Json, Field(discriminator="type")]
+Content = str | Annotated[list[Part], Field(fail_fast=True)]
+
+
+class Message(_Strict):
+    role: Literal["user", "system", "developer", "assistant"]
+    content: Content
+
+
+class ToolCall(_Strict):
+    type: Literal["function_call", "custom_tool_call"]
+    call_id: str
+    name: str
+    arguments: str | None = None
+    input: str | None = None
+
+
+class ToolOutput(_Strict):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: Content
+
+
+class _Question(_Strict):
+    model_config = ConfigDict(extra="forbid")
+    name: str | None = None
+    instructions: Content
+
+
+class Predicate(_Question):
+    type: Literal["predicate"]
+
+
+class Option(_Strict):
+    value: str | bool
+    description: str | None = None
+
+
+class Choice(_Question):
+    type: Literal["choice"]
+    choices: Annotated[list[Option], Field(fail_fast=True)]
+
+    @property
+    def keys(self) -> list[str]:
+        """The prompt shows values bare, unless that would confuse true with "true" or hide an empty one."""
+        bare = [json.dumps(each.value) if isinstance(each.value, bool) else each.value for each in self.choices]
+        if "" in bare or len(set(bare)) < len(bare):
+            return [json.dumps(each.value, ensure_ascii=False) for each in self.choices]
+        return bare
+
+
+class Level(_Strict):
+    label: str
+    description: str | None = None
+
+
+class Score(_Question):
+    type: Literal["score"]
+    levels: Annotated[list[Level], Field(fail_fast=True)]
+
+
+Question = Annotated[Predicate | Choice | Score, Field(discriminator="type")]
+
+
+class OpenAIRequest(_Strict):
+    model: str | None = None
+    input: str | Annotated[list[Message | ToolCall | ToolOutput], Field(fail_fast=True)]
+    questions: Annotated[list[Question], Field(min_length=1, fail_fast=True)]
+
+
+def decisions(fields: dict[str, Any]) -> Call:
+    assets: dict[str, Any] = {}
+    try:
+        request = OpenAIRequest.model_validate(fields)
+        state = _state(request.input, assets)
+        questions = {str(index): _question(index, each, assets) for index, each in enumerate(request.questions)}
+    except ValidationError as error:
+        fault = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+        location = tuple(step for step in fault["loc"] if "[" not in str(step))  # less pydantic's names for types
+        raise RequestError(f"{'.'.join(map(str, location)):.200}: {fault['msg']:.200}", location) from error
+    except NotText as error:
+        raise RequestError(f"a question's instructions are not text or strict JSON: {error}", ("questions",)) from error
+
+    def reply(responses: list[Response]) -> dict[str, Any]:
+        [response] = responses
+        usage = response["usage"] | {
+            "total_tokens": response["usage"]["input_tokens"],
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": 0},
+        }
+        answers = list(map(_answer, request.questions, response["answers"].values()))
+        return {"model": response["model"], "answers": answers, "usage": usage}
+
+    body = {"state": state, "questions": questions, "assets": assets, "options": fields.get("options")}
+    return Call({(): body}, reply)
+
+
+def _state(items: str | list[Message | ToolCall | ToolOutput], assets: dict[str, Any]) -> Any:
+    """A lone user message is its content, as a System One caller would send it. A conversation is a JSON list."""
+
+    def shown(content: Content) -> Any:
+        values = _values(content, assets)
+        return values[0] if len(values) == 1 else values
+
+    match items:
+        case str():
+            return items
+        case [Message(role="user", content=content)]:
+            values = _values(content, assets)
+            images = [value for value in values if isinstance(value, str) and value in assets]
+            others = [value for value in values if not (isinstance(value, str) and value in assets)] or [None]
+            if len(others) > 1:
+                return values
+            return [*images, *others] if images else others[0]
+    state = []
+    for item in items:
+        if isinstance(item, Message):
+            state.append({"role": item.role, "content": shown(item.content)})
+        elif isinstance(item, ToolOutput):
+            state.append({"type": item.type, "call_id": item.call_id, "output": shown(item.output)})
+        else:
+            state.append({field: value for field, value in item if value is not None})
+    return state
+
+
+def _values(content: Content, assets: dict[str, Any]) -> list[Any]:
+    def value(part: Part) -> Any:
+        match part:
+            case Text():
+                return part.text
+            case Refusal():
+                return part.refusal
+            case Image():
+                return add_image(assets, part.image_url)
+            case Json():
+                return part.data
+
+    return [content] if isinstance(content, str) else list(map(value, content))
+
+
+def _question(index: int, question: Question, assets: dict[str, Any]) -> dict[str, Any]:
+    instructions = "\n".join(map(as_text, _values(question.instructions, assets)))
+    match question:
+        case Predicate():
+            return {"type": "noul", "instructions": instructions}
+        case Score():
+            levels = [
+                f"{each.label}: {each.description}" if each.description else each.label for each in question.levels
+            ]
+            return {"type": "score", "instructions": instructions, "criteria": levels}
+        case Choice():
+            criteria = {key: each.description for key, each in zip(question.keys, question.choices, strict=True)}
+            if len(criteria) < len(question.choices):
+                raise RequestError("the values of a question's choices must be distinct", ("questions", index))
+            return {"type": "choice", "instructions": instructions, "criteria": criteria}
+
+
+def _answer(question: Question, answer: dict[str, Any]) -> dict[str, Any]:
+    head, p = {"type": question.type, "name": question.name}, list(answer.get("probabilities", {}).values())
+    match question:
+        case Predicate():
+            return head | {"probability": answer["noul"]}
+        case Score():
+            listed = [{"value": i, "label": each.label, "probability": p[i]} for i, each in enumerate(question.levels)]
+            return head | {"score": answer["score"], "confidence": answer["confidence"], "probabilities": listed}
+        case Choice():
+            listed = [{"value": each.value, "probability": p[i]} for i, each in enumerate(question.choices)]
+            choice = question.choices[question.keys.index(answer["choice"])].value
+            return head | {"choice": choice, "confidence": answer["confidence"], "probabilities": listed}

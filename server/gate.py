@@ -1,0 +1,73 @@
+"""What every HTTP exchange goes through: a request id, the key check, and a last catch for faults."""
+
+import base64
+import hashlib
+import hmac
+import logging
+import secrets
+import time
+import traceback
+from collections.abc import Sequence
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..engine.decisions.errors import RequestError
+from .metrics import Metrics
+from .replies import refusal
+
+OPEN_PATHS = ("/health", "/health/live", "/ready")
+
+log = logging.getLogger(__name__)
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, keys: Sequence[str], metrics: Metrics) -> None:
+        self.app, self.metrics = app, metrics
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]  # equal lengths hide a key's own
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id, started, status = f"req_{secrets.token_hex(12)}", time.perf_counter(), 0
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status, headers = message["status"], MutableHeaders(scope=message)
+                headers["x-typesafe-request-id"] = headers["x-request-id"] = request_id
+                headers["x-content-type-options"] = "nosniff"
+            await send(message)
+
+        try:
+            await (self.app if self._admits(scope) else _challenge(scope))(scope, receive, send_with_id)
+        except Exception as error:  # its message might quote a caller's text, so only its type and place are logged
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            log.error("%s failed with %s\n%s", request_id, type(error).__name__, frames)
+            if not status:
+                fault = RequestError(f"the server failed; its log has more under {request_id}", code="internal_error")
+                await refusal(fault)(scope, receive, send_with_id)
+        route = getattr(scope.get("route"), "path", "other")  # never the caller's own path
+        self.metrics.requests.labels(route, status).inc()
+        log.debug("%s %s %d %.1f ms", request_id, route, status, 1e3 * (time.perf_counter() - started))
+
+    def _admits(self, scope: Scope) -> bool:
+        if not self._digests or scope["path"] in OPEN_PATHS:
+            return True
+        offered = hashlib.sha256(_offered_key(Headers(scope=scope).get("authorization", ""))).digest()
+        return sum(hmac.compare_digest(offered, digest) for digest in self._digests) > 0
+
+
+def _offered_key(authorization: str) -> bytes:
+    """A bearer token, or the password that a browser asks for on behalf of the playground."""
+    scheme, _, credentials = authorization.encode("latin-1").partition(b" ")
+    if scheme.lower() == b"basic":
+        try:
+            return base64.b64decode(credentials).partition(b":")[2]
+        except ValueError:
+            return b""
+    return credentials.strip() if scheme.lower() == b"bearer" else b""
+
+
+def _challenge(scope: Scope) -> ASGIApp:
+    reply = refusal(RequestError("the API key is missing or wrong", code="authentication_error"))
+    reply.headers["WWW-Authenticate"] = "Bearer" if scope["path"].startswith("/v1/") else 'Basic realm="oneread"'
+    return reply

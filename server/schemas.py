@@ -1,0 +1,219 @@
+"""The bodies, as /openapi.json describes them. The engine does its own checking, with plainer errors."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic.json_schema import models_json_schema
+
+from ..engine.decisions.questions import MAX_LEVELS, MAX_OPTIONS
+from .dialects.openai import OpenAIRequest
+
+Content = str | dict[str, Any] | list[Any]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Medium = Annotated[str | dict[str, Any], Field(description="A data URL, bare base64, or an object with either as url.")]
+
+
+class _Question(BaseModel):
+    instructions: Content | None = None
+    require_full_input: bool = Field(False, description="Adds input_coverage to the answer.")
+
+
+class ChoiceQuestion(_Question):
+    type: Literal["choice"]
+    criteria: dict[str, Content | None] | None = Field(None, min_length=1, max_length=MAX_OPTIONS)
+    choices: list[dict[Literal["key", "description"], Any]] | None = Field(None, description="In place of criteria.")
+
+
+class NoulQuestion(_Question):
+    type: Literal["noul"]
+    criteria: dict[Literal["false", "true"], Content | None] | None = None
+
+
+class ScoreQuestion(_Question):
+    type: Literal["score"]
+    criteria: list[Content] | None = Field(None, min_length=1, max_length=MAX_LEVELS, description="Lowest first.")
+    levels: list[Content] | None = Field(None, description="In place of criteria.")
+
+
+class BoxQuestion(_Question):
+    type: Literal["box"]
+    at: NonNegativeFloat | None = Field(None, description="Seconds into the request's one video.")
+
+
+class TrackQuestion(_Question):
+    type: Literal["track"]
+    rate: Literal[1, 2] = Field(1, description="Boxes a second.")
+
+
+class Asset(BaseModel):
+    type: Literal["image", "video"] = "image"
+    data_base64: str | None = None
+    part: str | None = Field(None, description="The name of the part of a multipart body that holds the bytes.")
+
+
+class Options(BaseModel):
+    long_context: bool = False
+    pad_strips: bool = False
+    max_tokens: PositiveInt | None = None
+    deadline_ms: PositiveFloat | None = None
+    return_meta: bool = False
+
+
+class State(BaseModel):
+    state: Content | None
+    questions: dict[str, ChoiceQuestion | NoulQuestion | ScoreQuestion | BoxQuestion | TrackQuestion]
+    assets: dict[str, Asset] | None = Field(None, description="Each key stands for its asset wherever a text holds it.")
+    images: list[Medium] | None = None
+    videos: list[Medium] | None = None
+
+
+class _Call(BaseModel):
+    model: str | None = None
+    options: Options | None = None
+
+
+class SystemOneRequest(State, _Call):
+    pass
+
+
+class StatesRequest(_Call):
+    states: dict[str, State]
+
+
+class BatchRequest(_Call):
+    requests: dict[str, State]
+
+
+class _Exact(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class _Answer(_Exact):
+    input_coverage: Literal["complete"] | None = None
+
+
+class ChoiceAnswer(_Answer):
+    type: Literal["choice"]
+    choice: str
+    probabilities: dict[str, Probability]
+    confidence: Probability
+
+
+class NoulAnswer(_Answer):
+    type: Literal["noul"]
+    noul: Probability
+
+
+class ScoreAnswer(_Answer):
+    type: Literal["score"]
+    score: float
+    probabilities: dict[str, Probability]
+    confidence: Probability
+    legend: dict[str, Any]
+
+
+class _Located(_Exact):
+    box: dict[Literal["top", "bottom", "left", "right"], Probability]
+    confidence: Probability
+
+
+class BoxAnswer(_Answer, _Located):
+    type: Literal["box"]
+    time: float | None = None
+
+
+class Moment(_Located):
+    time: float
+    visible: Probability
+
+
+class TrackAnswer(_Answer):
+    type: Literal["track"]
+    track: list[Moment]
+
+
+class FailedQuestion(_Exact):
+    """Only from /v1/decisions."""
+
+    type: str | None
+    error: str
+    message: str
+    reason: str
+
+
+class _Reply(_Exact):
+    model: str
+    usage: dict[Literal["input_tokens", "output_tokens"], int]
+    meta: dict[str, Any] | None = None
+
+
+class SystemOneResponse(_Reply):
+    answers: dict[str, ChoiceAnswer | NoulAnswer | ScoreAnswer | BoxAnswer | TrackAnswer | FailedQuestion]
+    states: dict[str, "SystemOneResponse"] | None = None
+
+
+class BatchResponse(_Reply):
+    responses: dict[str, SystemOneResponse]
+
+
+class OpenAIAnswer(_Exact):
+    type: Literal["predicate", "choice", "score"]
+    name: str | None
+    probability: Probability | None = None
+    choice: str | bool | None = None
+    score: float | None = None
+    confidence: Probability | None = None
+    probabilities: list[dict[Literal["value", "label", "probability"], Any]] | None = None
+
+
+class OpenAIResponse(_Exact):
+    model: str
+    answers: list[OpenAIAnswer]
+    usage: dict[str, int | dict[str, int]]
+
+
+class Count(_Exact):
+    model: str
+    input_tokens: int
+    longest_prompt_tokens: int
+
+
+class Error(_Exact):
+    detail: Any
+    code: str
+    message: str
+    error: dict[str, Any]
+    reason: str | None = None
+    limit: int | None = None
+    question: str | None = None
+    question_error: str | None = None
+    state: str | None = None
+
+
+Models = Sequence[type[BaseModel]]
+SINGLE: Models = (SystemOneRequest, StatesRequest)
+ALL: Models = (*SINGLE, BatchRequest, OpenAIRequest, SystemOneResponse, BatchResponse, OpenAIResponse, Count, Error)
+REFERENCE = "#/components/schemas/{model}"
+
+
+def components() -> dict[str, Any]:
+    _, schema = models_json_schema([(model, "validation") for model in ALL], ref_template=REFERENCE)
+    return {"schemas": schema["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
+
+
+def operation(requests: Models, replies: Models) -> dict[str, Any]:
+    def any_of(models: Models) -> dict[str, Any]:
+        return {"anyOf": [{"$ref": REFERENCE.format(model=model.__name__)} for model in models]}
+
+    binary = {"type": "string", "format": "binary"}
+    parts = {"type": "object", "properties": {"request": any_of(requests)}, "additionalProperties": binary}
+    bodies = {"application/json": {"schema": any_of(requests)}, "multipart/form-data": {"schema": parts}}
+    return {
+        "security": [{}, {"key": []}],
+        "requestBody": {"required": True, "content": bodies},
+        "responses": {
+            "200": {"content": {"application/json": {"schema": any_of(replies)}}},
+            "default": {"description": "A refusal", "content": {"application/json": {"schema": any_of([Error])}}},
+        },
+    }

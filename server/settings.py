@@ -1,0 +1,15 @@
+"""The server's settings, which are also flags of `oneread serve`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Settings:
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    served_model_name: str | None = None
+    max_queue: int = 256
+    max_queued_tokens: int = 2**20
+    max_request_bytes: int = 48 * 2**20
+    forward_timeout_seconds: float = 300
+    shutdown_grace_seconds: int = 30

@@ -1,0 +1,81 @@
+"""A state of many slabs, against transformers. Its attention is taken in two parts, as no mask this size would fit."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from oneread import Engine
+from oneread.bench.baseline import load_reference
+from oneread.bench.workloads import THINGS
+from support import checkpoints, reference
+from support.requests import probabilities
+
+QUESTION = {"type": "choice", "instructions": "Which?", "criteria": dict.fromkeys(map(str, range(100)))}
+
+
+def request_of(engine, tokens):
+    """A log whose whole prompt has exactly this many tokens."""
+    request = {"state": "fan", "questions": {"q": QUESTION}, "options": {"long_context": True}}
+    words = random.Random(0).choices(THINGS, k=tokens - engine.prepare(request).prepared.tokens)
+    return request | {"state": " ".join(["fan", *words])}
+
+
+@torch.no_grad()
+def expected(engine, request, dtype):
+    family, decoder = engine.model.family, load_reference(engine, dtype)
+    tokenizer = transformers.Qwen2Tokenizer.from_pretrained(engine.model.checkpoint.folder)
+    ids, state = reference.d3_row(tokenizer, request["state"], QUESTION, family.settings.codes)
+
+    def attend(module, q, k, v, *_, **__):
+        k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+        of_state = F.scaled_dot_product_attention(q[:, :, :state], k[:, :, :state], v[:, :, :state])
+        return torch.cat([of_state, F.scaled_dot_product_attention(q[:, :, state:], k, v)], 2).transpose(1, 2), None
+
+    transformers.AttentionInterface.register("state_then_question", attend)
+    decoder.config._attn_implementation = "state_then_question"
+    masks = {"full_attention": None, "linear_attention": None}
+    output = decoder(input_ids=torch.tensor([ids], device=decoder.device), attention_mask=masks, use_cache=False)
+    logits = family.readout(engine.model.weights)[:100].float() @ output.last_hidden_state[0, -1].float()
+    return logits.softmax(0).cpu().numpy()
+
+
+def answered(engine, request):
+    return np.array(probabilities(engine.respond(request, strict=True)["answers"]))
+
+
+def moves(engine, request, before):
+    """How far the answer moves when a line's worth of words changes at the start, the middle and the end."""
+    words = request["state"].split()
+    for start in (1, len(words) // 2, len(words) - 16):
+        changed = " ".join([*words[:start], *["roof"] * 16, *words[start + 16 :]])
+        yield np.abs(answered(engine, request | {"state": changed}) - before).max()
+
+
+def test_thirty_slabs_in_fp32(tiny):
+    with Engine(tiny, platform="cpu", max_num_batched_tokens=128) as engine:
+        request = request_of(engine, 3840)
+        ours = answered(engine, request)
+        assert np.abs(ours - expected(engine, request, torch.float32)).max() < 1e-5
+        assert min(moves(engine, request, ours)) > 1e-5
+
+
+@pytest.mark.gpu
+def test_131072_tokens_on_four_full_width_layers(data, tmp_path):
+    folder = checkpoints.write_released_shape(
+        tmp_path / "model", data, "d3-turbo", ["linear_attention", "full_attention"] * 2
+    )
+    with Engine(folder, load_format="dummy", kernels="triton") as engine:
+        request = request_of(engine, 131_072)
+        assert engine.prepare(request).prepared.tokens == 131_072
+        ours = answered(engine, request)
+        assert np.array_equal(ours, answered(engine, request))  # so any move below is the line's doing
+        moved = list(moves(engine, request, ours))
+    exact, theirs = (expected(engine, request, dtype) for dtype in (torch.float32, torch.bfloat16))
+    our_error, their_error = (np.sqrt(np.mean((each - exact) ** 2)) for each in (ours, theirs))
+    print(f"\n131,072 tokens: RMS error {our_error:.6f}, transformers {their_error:.6f}; lines move it by {moved}")
+    assert our_error <= 1.5 * their_error
+    assert min(moved) > 0

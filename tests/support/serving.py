@@ -1,0 +1,52 @@
+"""A live server on loopback, and a way to hold its device still."""
+
+import threading
+import time
+from contextlib import contextmanager
+from unittest import mock
+
+import httpx
+
+from oneread.engine.model.decoder import Decoder
+from oneread.server.serving import serving_in_background
+from oneread.server.settings import Settings
+
+PATIENCE = 60  # seconds; only a hang takes this long
+
+
+def client_of(port):
+    return httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=PATIENCE)
+
+
+@contextmanager
+def served(engine, **settings):
+    with serving_in_background(engine, Settings(**settings)) as port, client_of(port) as client:
+        yield client
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def metric(client, name):
+    return next(float(line.split()[-1]) for line in client.get("/metrics").text.splitlines() if line.startswith(name))
+
+
+@contextmanager
+def held_device():
+    """Passes wait until the block ends. Yields a list with an entry for each pass that has begun."""
+    passes, release, forward = [], threading.Event(), Decoder.forward
+
+    def waiting(*arguments):
+        passes.append(True)
+        release.wait(PATIENCE)
+        return forward(*arguments)
+
+    with mock.patch.object(Decoder, "forward", waiting):
+        try:
+            yield passes
+        finally:
+            release.set()
