@@ -22,7 +22,7 @@ def answers_table(response: Mapping[str, Any]) -> Table:
 
 def bench_table(results: Mapping[str, Any]) -> Table:
     conditions = results["conditions"]
-    weights = "random weights" if conditions["dummy_weights"] else "trained weights"
+    weights = "random weights" if conditions["dummy_weights"] else "stored weights"
     title = _literal(f"{conditions['model']} ({weights}), {conditions['dtype']}, {conditions['device']}: p50 / p90 ms")
     columns = list(dict.fromkeys(name for workload in results["workloads"] for name in workload["timings"]))
     table = Table("workload", "tokens", *columns, box=box.SIMPLE_HEAD, title=title)

@@ -1,6 +1,7 @@
 """The flags that every command with a model shares. They are `Engine`'s keywords."""
 
 import functools
+import gc
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,7 +35,11 @@ class EngineFlags:
     enforce_eager: Annotated[bool, _flag("Capture no graphs.", "--enforce-eager")] = False
 
     def start(self) -> Engine:
-        return Engine(**vars(self))
+        engine = Engine(**vars(self))
+        # A full collection would walk all of torch's objects, and stop every thread for longer than a pass takes.
+        gc.collect()
+        gc.freeze()
+        return engine
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -8,11 +8,10 @@ from typing import Any
 from ahocorasick_rs import AhoCorasick, MatchKind
 
 from .errors import Location, RequestError
-from .values import as_text
+from .values import as_text, check_characters
 
 MAX_ATTACHMENTS = 1024  # and as many uses of them
 MAX_REFERENCE_BYTES, MAX_ALL_REFERENCES_BYTES = 1024, 65_536
-MAX_SEARCHED_CHARACTERS = 2**22
 
 # In a question's text, an image is its asset's number between two MARKs. No caller's text holds a lone surrogate.
 MARK = "\ud800"
@@ -95,11 +94,7 @@ class Attachments:
         if self._finder is None:
             return text
         self._searched += len(text)
-        if self._searched > MAX_SEARCHED_CHARACTERS:
-            raise RequestError(
-                f"a request with assets may have {MAX_SEARCHED_CHARACTERS} characters of text, and this one has more",
-                limit=MAX_SEARCHED_CHARACTERS,
-            )
+        check_characters(self._searched)
         return as_text(self._replaced(value, self._finder, replacement), marked=True)
 
     def _replaced(self, value: Any, finder: AhoCorasick, replacement: Callable[[int, bool], str]) -> Any:

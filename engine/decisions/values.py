@@ -8,6 +8,7 @@ from .errors import RequestError
 
 MAX_DEPTH = 64  # of objects and arrays within one value
 MAX_VALUES = 2**20  # more would be slow to parse, and is more than any request may have in tokens
+MAX_CHARACTERS = 2**22  # in all of a request's texts together
 
 
 class NotText(Exception):
@@ -43,6 +44,12 @@ def as_text(value: Any, marked: bool = False) -> str:
     if _too_deep(value):
         raise NotText(f"it is nested more than {MAX_DEPTH} deep")
     return text
+
+
+def check_characters(count: int) -> None:
+    if count > MAX_CHARACTERS:
+        problem = f"the request's text has at least {count} characters, over the limit of {MAX_CHARACTERS}"
+        raise RequestError(problem, code="max_length_exceeded", reason="request_characters", limit=MAX_CHARACTERS)
 
 
 def _too_deep(value: Any) -> bool:

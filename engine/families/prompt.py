@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ..decisions.errors import QuestionError, malformed, too_long, too_much_work
 from ..decisions.questions import Answer, Selection
+from ..decisions.values import check_characters
 from ..runtime.forest import Read
 from .passage import Passage, Shown
 from .tokenizer import PromptTokenizer
@@ -73,6 +74,7 @@ class Prompt:
         A `header` must begin with "Questions", and goes with no media.
         """
         head, word = f"{header}State:\n{state or '(empty)'}", "Questions" if header else "State"
+        check_characters(len(head) + sum(len(text) for query in queries.values() for text in query.texts))
         if count := self.tokenizer.far_over(head, limit):
             return {name: too_long(count, limit, exact=False) for name in queries}
         outcomes: dict[str, list[Row] | QuestionError] = {**self._far_too_long(queries, limit, budget)}

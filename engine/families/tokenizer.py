@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 PARALLEL_FROM = 16  # texts; for fewer, waking the tokenizer's threads costs more than it saves
-COUNTING_PIECE = 1 << 17  # characters
+HUGE = 1 << 18  # characters; a shorter text is quick to count exactly
+COUNTING_PIECE = 1 << 13
 CUT_ALLOWANCE = 16  # tokens that cutting a text in two may add
 
 
@@ -43,8 +44,10 @@ class PromptTokenizer:
     def far_over(self, text: str, limit: int) -> int | None:
         """A lower bound on the tokens of a huge text, as soon as it passes `limit`. It spares tokenising the rest."""
         count = 0
-        for start in range(0, len(text) - 2 * COUNTING_PIECE, COUNTING_PIECE):
-            count += len(_encode(self._plain, text[start : start + COUNTING_PIECE])) - CUT_ALLOWANCE
+        for start in range(0, len(text) if len(text) > HUGE else 0, HUGE // 2):
+            pieces = [text[at : at + COUNTING_PIECE] for at in range(start, start + HUGE // 2, COUNTING_PIECE)]
+            encodings = self._plain.encode_batch_fast(pieces, add_special_tokens=False)
+            count += sum(len(encoding) - CUT_ALLOWANCE for encoding in encodings)
             if count > limit:
                 return count
         return None

@@ -55,7 +55,7 @@ def test_the_limit_is_exact_and_long_context_lifts_it(engine):
 
 
 def test_a_huge_text_is_refused_without_reading_it_all(engine):
-    huge = " fan" * 5_000_000
+    huge = " fan" * 1_000_000
     for request in (
         {"state": huge, "questions": {"q": NOUL}},
         {"state": "", "questions": {"q": NOUL | {"instructions": huge}}},
