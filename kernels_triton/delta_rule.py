@@ -30,22 +30,11 @@ def delta_rule(
         q, k, *gates, inverses, scores, decays, slab.rows.chunks, gates.a.stride(0), **shape, **solve.options
     )
     values = min(scan.values, dim)
-    for runs in slab.runs:
+    for runs, stages in zip(slab.runs, (scan.parent_stages, scan.stages), strict=True):
         _scan[(dim // values, heads, chunks)](
-            q,
-            k,
-            v,
-            inverses,
-            scores,
-            decays,
-            states,
-            out,
-            runs,
-            SCALE=dim**-0.5,
-            VALUES=values,
-            **shape,
-            **scan.options,
-        )
+            q, k, v, inverses, scores, decays, states, out, runs,
+            SCALE=dim**-0.5, VALUES=values, **shape, **scan.options | {"num_stages": stages},
+        )  # fmt: skip
     return out
 
 

@@ -43,20 +43,22 @@ def linear_gelu(
 def _launch(
     x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, rows: Rows[Tensor], epilogue: str, tiles: GemmTiles
 ) -> None:
-    columns, depth = weight.shape
-    tile = tiles.choose(len(x), columns)
-    operands = (x, weight)
-    if tiles.descriptors:
-        operands = (
-            TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
-            TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
-        )
-    grid = (triton.cdiv(len(x), tile.rows) * triton.cdiv(columns, tile.columns),)
-    _gemm[grid](
-        *operands, bias, out, rows.count, columns, depth, x.stride(0), weight.stride(0), out.stride(0),
-        BM=tile.rows, BN=tile.columns, BK=tile.depth, DIES=tiles.dies, DESCRIPTORS=tiles.descriptors,
-        EPILOGUE=epilogue, **tile.options,
-    )  # fmt: skip
+    begin, (columns, depth) = 0, weight.shape
+    for tile, end in tiles.choose(len(x), columns, depth, adding=epilogue == "add"):
+        stripe, target = weight[begin:end], out[:, begin // 2 if epilogue == "swiglu" else begin :]
+        operands = (x, stripe)
+        if tiles.descriptors:
+            operands = (
+                TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
+                TensorDescriptor.from_tensor(stripe, [tile.columns, tile.depth]),
+            )
+        _gemm[(triton.cdiv(len(x), tile.rows) * triton.cdiv(len(stripe), tile.columns),)](
+            *operands, None if bias is None else bias[begin:], target, rows.count, len(stripe), depth,
+            x.stride(0), weight.stride(0), out.stride(0),
+            BM=tile.rows, BN=tile.columns, BK=tile.depth, DIES=tiles.dies, DESCRIPTORS=tiles.descriptors,
+            EPILOGUE=epilogue, **tile.options,
+        )  # fmt: skip
+        begin = end
 
 
 @triton.jit

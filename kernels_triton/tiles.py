@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from math import ceil
+from itertools import product
+from math import ceil, floor, inf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,11 @@ class GemmTile(Launch):
     rows: int
     columns: int
     depth: int = 64
-    cost: float  # time for one tile, in any unit shared by the table
+    cost: float  # microseconds for one tile, for each 1,024 of the operands' depth
+    adding: float = 1.0  # the factor on that when the result is added to the residual
+
+
+Stripes = tuple[tuple[GemmTile, int], ...]  # each launch's tile, and the column at which it ends
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,13 +37,27 @@ class GemmTiles:
     processors: int  # SMs or CUs
     dies: int = 1  # groups of processors with an L2 cache of their own
     descriptors: bool = False  # load tiles through tensor descriptors (TMA)
+    second_launch: float = inf  # its cost in microseconds
+    _chosen: dict[tuple[int, int, int, bool], Stripes] = field(default_factory=dict, init=False, compare=False)
 
-    def choose(self, rows: int, columns: int) -> GemmTile:
-        def time(tile: GemmTile) -> float:
-            waves = ceil(ceil(rows / tile.rows) * ceil(columns / tile.columns) / self.processors)
-            return waves * tile.cost
+    def choose(self, rows: int, columns: int, depth: int, adding: bool) -> Stripes:
+        """Tiles run in waves, and a last wave of a few large ones idles the GPU. Smaller ones may take its columns."""
+        if (shape := (rows, columns, depth, adding)) in self._chosen:
+            return self._chosen[shape]
 
-        return min(self.candidates, key=time)
+        def waves(tile: GemmTile, width: int) -> float:
+            return ceil(rows / tile.rows) * ceil(width / tile.columns) / self.processors
+
+        def time(tile: GemmTile, width: int) -> float:
+            return ceil(waves(tile, width)) * tile.cost * (tile.adding if adding else 1) * depth / 1024
+
+        options: list[tuple[float, Stripes]] = [(time(tile, columns), ((tile, columns),)) for tile in self.candidates]
+        for first, second in product(self.candidates, repeat=2):
+            cut = floor(waves(first, columns)) * self.processors // ceil(rows / first.rows) * first.columns
+            if 0 < cut < columns:
+                both = time(first, cut) + self.second_launch + time(second, columns - cut)
+                options.append((both, ((first, cut), (second, columns))))
+        return self._chosen.setdefault(shape, min(options, key=lambda option: option[0])[1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +70,7 @@ class AttentionTile(Launch):
 @dataclass(frozen=True, kw_only=True)
 class ScanTile(Launch):
     values: int  # columns of the DeltaNet state that one program holds
+    parent_stages: int = 1  # for the first launch. Its runs are long enough to gain from loading ahead.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,20 +31,22 @@ def find() -> Device:
 
 
 def hopper_tiles(processors: int) -> Tiles:
+    """The costs were timed on an H200, at the 27B's shapes."""
     gemm = (
-        GemmTile(rows=128, columns=256, warps=8, stages=4, cost=8.0),
-        GemmTile(rows=128, columns=128, warps=4, stages=3, cost=4.4),
-        GemmTile(rows=64, columns=128, warps=4, stages=4, cost=2.8),
-        GemmTile(rows=64, columns=64, warps=4, stages=6, cost=1.9),
+        GemmTile(rows=128, columns=256, warps=8, stages=4, cost=11.4, adding=1.13),
+        GemmTile(rows=256, columns=128, warps=8, stages=4, cost=11.7, adding=0.92),
+        GemmTile(rows=128, columns=128, warps=4, stages=6, cost=6.5, adding=0.95),
+        GemmTile(rows=64, columns=128, depth=128, warps=4, stages=4, cost=4.3),
+        GemmTile(rows=64, columns=64, depth=128, warps=4, stages=4, cost=3.6),
     )
     return Tiles(
-        gemm=GemmTiles(candidates=gemm, processors=processors, descriptors=True),
+        gemm=GemmTiles(candidates=gemm, processors=processors, descriptors=True, second_launch=5),
         attention=(
             AttentionTile(keys=64, heads=2, warps=8, stages=2, descriptors=True),
-            AttentionTile(keys=64, warps=4, stages=2, descriptors=True),
+            AttentionTile(keys=64, warps=4, stages=3, descriptors=True),
         ),
         solve=Launch(warps=4),
-        scan=ScanTile(values=64, warps=4),
+        scan=ScanTile(values=64, warps=4, parent_stages=2),
         rowwise=Launch(warps=4),
     )
 
@@ -60,6 +62,6 @@ def portable_tiles(processors: int) -> Tiles:
         gemm=GemmTiles(candidates=gemm, processors=processors),
         attention=(AttentionTile(keys=32, warps=8),),
         solve=Launch(warps=4),
-        scan=ScanTile(values=32, warps=4),
+        scan=ScanTile(values=64, warps=4),  # 32 values fault on an H200 with Triton 3.6
         rowwise=Launch(warps=4),
     )

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 PARALLEL_FROM = 16  # texts; for fewer, waking the tokenizer's threads costs more than it saves
+BRIEF = 1 << 13  # characters
 HUGE = 1 << 18  # characters; a shorter text is quick to count exactly
 COUNTING_PIECE = 1 << 13
 CUT_ALLOWANCE = 16  # tokens that cutting a text in two may add
@@ -34,7 +35,7 @@ class PromptTokenizer:
 
     def split(self, text: str, rest: str, after: str) -> tuple[list[int], list[int]]:
         """Tokenise `text + rest`, and cut after the last token that ends within `text`."""
-        [encoding] = self._plain.encode_batch([after + text + rest], add_special_tokens=False)
+        encoding = _encoding(self._plain, after + text + rest)
         ids, boundary = encoding.ids, len(after) + len(text)
         cut = len(ids)
         while (chars := encoding.token_to_chars(cut - 1)) and chars[1] > boundary:
@@ -54,5 +55,11 @@ class PromptTokenizer:
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    # Only the batch methods let other threads run meanwhile.
-    return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+    return list(_encoding(tokenizer, text).ids)
+
+
+def _encoding(tokenizer: Tokenizer, text: str) -> Encoding:
+    """Only the batch methods let other threads run meanwhile, but they are slow to start."""
+    if len(text) < BRIEF:
+        return tokenizer.encode(text, add_special_tokens=False)
+    return tokenizer.encode_batch([text], add_special_tokens=False)[0]

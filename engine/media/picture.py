@@ -39,9 +39,9 @@ class Picture:
         return math.prod(self.grid)
 
     def fill(self, frames: Sequence[Pixels]) -> None:
-        self.frames = np.stack(frames)
+        self.frames = np.ascontiguousarray(frames[0][None] if len(frames) == 1 else np.stack(frames))
         content = hashlib.sha256(repr(self.frames.shape).encode())
-        content.update(np.ascontiguousarray(self.frames).data)
+        content.update(self.frames.data)
         self.digest = content.digest()
 
 

@@ -23,7 +23,7 @@ class Judge:
         self.tokenizer = transformers.Qwen2Tokenizer.from_pretrained(engine.model.checkpoint.folder)
 
     def error_ratio(self, label, request):
-        family = self.engine.family
+        family = self.engine.model.family
         if label not in self.references:
             shared = self.tokenizer, family.readout(self.engine.model.weights), family.settings.codes, request
             self.references[label] = [

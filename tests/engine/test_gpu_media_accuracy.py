@@ -24,8 +24,7 @@ def engine(data, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def references(engine):
-    with torch.backends.cudnn.flags(enabled=False, allow_tf32=False):  # or the fp32 patch embedding would be TF32
-        yield [holding_the_engines_weights(engine, dtype) for dtype in (torch.float32, torch.bfloat16)]
+    return [holding_the_engines_weights(engine, dtype) for dtype in (torch.float32, torch.bfloat16)]
 
 
 def check(label, engine, references, request, rows, wrong_request):

@@ -74,6 +74,25 @@ def test_every_gemm_tile_is_right(tiles, slab):
         assert (total[int(slab.rows.count) :] == 7).all()
 
 
+def test_a_product_in_two_stripes_has_the_same_bits(tiles, slab):
+    large, *_, small = tiles.gemm.candidates
+    waves = {"candidates": (large, replace(small, cost=large.cost / 5)), "processors": 4, "second_launch": 0}
+    striped = replace(tiles, gemm=replace(tiles.gemm, **waves))
+    columns = 4 // -(-len(slab.tokens) // large.rows) * large.columns + 32
+    x, weight, bias = activation(slab, 192), random(columns, 192) / 14, random(columns, dtype=torch.float32)
+    assert [len(striped.gemm.choose(len(x), columns, 192, adding)) for adding in (False, True)] == [2, 2]
+
+    def products(kernels):
+        total = torch.ones(len(x), columns, device=DEVICE)
+        kernels.linear_add(x, weight, bias, total, slab.rows)
+        each = total, kernels.linear(x, weight, bias, slab.rows), kernels.linear_swiglu(x, weight, slab.rows)
+        return torch.cat(each, 1)[: int(slab.rows.count)]
+
+    # The interpreter sums with numpy, whose order depends on a tile's shape.
+    tolerance = 1e-30 if DEVICE == "cuda" else 2**-9
+    assert_rows_close(products(triton_kernels(striped)), products(next(each_gemm(tiles))), tolerance=tolerance)
+
+
 def test_bias_and_both_gelus(kernels, slab):
     x, weight, bias = activation(slab, 192), random(320, 192) / 14, random(320, dtype=torch.float32)
     product, total = x.float() @ weight.float().T + bias, torch.zeros(len(x), 320, device=DEVICE)

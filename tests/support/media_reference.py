@@ -48,6 +48,9 @@ def holding_the_engines_weights(engine, dtype):
         model = transformers.AutoModel.from_config(config, dtype=dtype).eval()
     for name, tensor in model.state_dict().items():
         tensor.copy_(source.weights(name.removeprefix("language_model.")))
+    # The same sums as its Conv3d, which on a GPU would take minutes or round to TF32.
+    patching = model.visual.patch_embed.proj
+    patching.forward = lambda x: F.linear(x.flatten(1), patching.weight.flatten(1), patching.bias)
     tokenizer = transformers.Qwen2Tokenizer.from_pretrained(source.checkpoint.folder)
     return MediaReference(model, tokenizer, source.family.readout(source.weights), source.family.attention_mode)
 
