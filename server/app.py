@@ -1,9 +1,12 @@
 """The routes."""
 
+from collections.abc import Callable
 from functools import partial
 from importlib import resources
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
@@ -27,9 +30,17 @@ PLAYGROUND = (
 PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; media-src blob:; frame-ancestors 'none'"
 
 
+class _DirectRoute(APIRoute):
+    """Every endpoint takes the request and returns a response, so FastAPI's argument solving is only a delay."""
+
+    def get_route_handler(self) -> Callable[..., Any]:
+        return self.endpoint
+
+
 def create_app(service: Service) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(title="oneread", version=__version__, docs_url=None, redoc_url=None)
+    app.router.route_class = _DirectRoute
     _add_decision_routes(app, service)
     _add_status_routes(app, service)
     for entry in PLAYGROUND:
@@ -85,7 +96,7 @@ def _by_shape(body: Body) -> Call:
 def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/models")
     @app.get("/v1/systemone/models")
-    async def list_models() -> Response:
+    async def list_models(_: Request) -> Response:
         """The model under each of its names: in `models` for System One clients, and in `data` for OpenAI's."""
         engine = service.engine
         models = listing(engine.card, service.names(engine), service.started)
@@ -93,20 +104,20 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/health")
     @app.get("/ready")
-    async def readiness() -> Response:
+    async def readiness(_: Request) -> Response:
         """200 when ready. 503 when loading, draining, stalled or failed."""
         status = service.status
         return json_reply({"status": status}, 200 if status == "ready" else 503)
 
     @app.get("/health/live")
-    async def liveness() -> Response:
+    async def liveness(_: Request) -> Response:
         """503 when a pass hangs or the device is lost. Only a restart mends those."""
         if (status := service.status) in ("stalled", "failed"):
             return json_reply({"status": status}, 503)
         return json_reply({"status": "alive"})
 
     @app.get("/metrics", response_class=Response)
-    async def metrics() -> Response:
+    async def metrics(_: Request) -> Response:
         """Prometheus metrics."""
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
@@ -115,5 +126,5 @@ def _add_file(app: FastAPI, path: str, file: str, media_type: str) -> None:
     content = (resources.files(__package__) / "playground" / file).read_bytes()
 
     @app.get(path, include_in_schema=False)
-    async def page() -> Response:
+    async def page(_: Request) -> Response:
         return Response(content, 200, {"Content-Security-Policy": PAGE_POLICY}, media_type)

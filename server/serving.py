@@ -56,6 +56,8 @@ def listening(service: Service, host: str, port: int) -> Iterator[tuple[str, int
         access_log=False,
         lifespan="off",
         ws="none",
+        proxy_headers=False,
+        server_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=service.settings.shutdown_grace_seconds,
     )

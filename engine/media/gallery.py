@@ -32,10 +32,11 @@ class _Image(NamedTuple):
 
     def decode(self) -> None:
         pixels = resized(self.still.decode(), self.size)
-        if self.size != self.picture.size:
+        if self.size == self.picture.size:
+            self.picture.fill([pixels], self.still.file)
+        else:
             below, right = np.subtract(self.picture.size, self.size)
-            pixels = np.pad(pixels, [(0, below), (0, right), (0, 0)], constant_values=255)
-        self.picture.fill([pixels])
+            self.picture.fill([np.pad(pixels, [(0, below), (0, right), (0, 0)], constant_values=255)])
 
 
 class Gallery:

@@ -33,6 +33,7 @@ class Still:
     def __init__(self, medium: Medium) -> None:
         self.medium, value = medium, medium.value
         self._source = value if isinstance(value, Image.Image | np.ndarray) else read_bytes(medium)
+        self.file = self._source if isinstance(self._source, bytes) else None
         with self._opened() as image:
             self._orientation = _orientation(image)
             self.size: Size = image.size if self._orientation >= 5 else (image.height, image.width)

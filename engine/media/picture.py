@@ -38,10 +38,11 @@ class Picture:
     def __len__(self) -> int:
         return math.prod(self.grid)
 
-    def fill(self, frames: Sequence[Pixels]) -> None:
+    def fill(self, frames: Sequence[Pixels], file: bytes | None = None) -> None:
+        """The `file` that alone decides the pixels is quicker to hash than they are."""
         self.frames = np.ascontiguousarray(frames[0][None] if len(frames) == 1 else np.stack(frames))
-        content = hashlib.sha256(repr(self.frames.shape).encode())
-        content.update(self.frames.data)
+        content = hashlib.sha256(repr((self.frames.shape, file is None)).encode())
+        content.update(self.frames.data if file is None else file)
         self.digest = content.digest()
 
 

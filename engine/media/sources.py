@@ -1,8 +1,10 @@
 """From any way of sending a file to its bytes. Nothing here touches the network."""
 
 import base64
+import binascii
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ..decisions.attachments import Medium
@@ -45,6 +47,8 @@ def _from_text(text: str, medium: Medium) -> bytes:
 
 def _from_base64(text: str, medium: Medium, complaint: str) -> bytes:
     """In either alphabet, with or without line breaks and padding."""
+    with suppress(ValueError):  # the usual spelling needs no copy
+        return binascii.a2b_base64(text, strict_mode=True)
     try:
         digits = text.encode("ascii").translate(None, b" \t\r\n").rstrip(b"=")
         return base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True)

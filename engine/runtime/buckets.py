@@ -5,11 +5,11 @@ from .forest import Size
 
 
 def make_buckets(max_rows: int) -> tuple[Size, ...]:
-    """Steps of one chunk at first, then four to eight steps to each doubling."""
+    """Steps of one chunk at first, then of two or more. A GEMM's tiles are chosen for the bucket, so it must be close."""
     rows = [CHUNK]
     while rows[-1] < max_rows:
         doubling = 1 << (rows[-1].bit_length() - 1)
-        rows.append(min(max_rows, rows[-1] + max(CHUNK, doubling // (8 if doubling <= 1024 else 4))))
+        rows.append(min(max_rows, rows[-1] + (CHUNK if doubling < 1024 else max(2 * CHUNK, doubling // 16))))
     return tuple(_bucket(count) for count in rows)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import shutil
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -13,7 +14,7 @@ from oneread.engine.media.images import Still
 from oneread.engine.media.picture import Picture
 from oneread.engine.model.vision import VisionTower
 from support import checkpoints
-from support.media import clip, photo
+from support.media import clip, photo, saved
 from support.requests import TICKET, sized
 
 A, B, CLIP = photo(64, 48, 1), photo(64, 48, 2), clip(70, rate=8)
@@ -145,13 +146,14 @@ def test_a_picture_is_decoded_and_encoded_once_even_with_no_shared_state_and_no_
         ]
 
 
-def test_the_cache_is_keyed_by_content_and_bounded(tiny, monkeypatch):
+@pytest.mark.parametrize("sent", [saved, np.array])
+def test_the_cache_is_keyed_by_content_and_bounded(tiny, monkeypatch, sent):
     passes = count_calls(monkeypatch, VisionTower, "forward")
     monkeypatch.setattr("oneread.engine.runtime.encoder.Encoder.__init__.__defaults__", (2 * 70 * 128 * 4,))
     with Engine(tiny, platform="cpu") as engine:
         encoded = []
         for seed in (1, 1, 2, 1, 3, 1, 2):
-            engine.system_one(state="", images=[photo(64, 48, seed)], questions={"q": NOUL})
+            engine.system_one(state="", images=[sent(photo(64, 48, seed))], questions={"q": NOUL})
             encoded.append(len(passes))
         assert encoded == [1, 1, 2, 2, 3, 3, 4]
     passes.clear()

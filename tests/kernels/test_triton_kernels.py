@@ -76,7 +76,7 @@ def test_every_gemm_tile_is_right(tiles, slab):
 
 def test_a_product_in_two_stripes_has_the_same_bits(tiles, slab):
     large, *_, small = tiles.gemm.candidates
-    waves = {"candidates": (large, replace(small, cost=large.cost / 5)), "processors": 4, "second_launch": 0}
+    waves = {"candidates": (large, replace(small, cost=large.cost / 2)), "processors": 4, "second_launch": 0}
     striped = replace(tiles, gemm=replace(tiles.gemm, **waves))
     columns = 4 // -(-len(slab.tokens) // large.rows) * large.columns + 32
     x, weight, bias = activation(slab, 192), random(columns, 192) / 14, random(columns, dtype=torch.float32)
