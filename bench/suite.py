@@ -76,6 +76,7 @@ def _time_engine(engine: Engine, port: int, workload: Workload) -> dict[str, Any
     row = {"name": workload.name, "tokens": tokens, "timings": timings}
     if engine.platform.is_gpu:  # the most so far
         row["peak_memory_gib"] = round(torch.cuda.max_memory_reserved() / 2**30, 2)
+    log.info("  %s", row)  # so that a later failure loses no figures
     return row
 
 

@@ -5,7 +5,7 @@ from .forest import Size
 
 
 def make_buckets(max_rows: int) -> tuple[Size, ...]:
-    """Steps of one chunk at first, then of two or more. A GEMM's tiles are chosen for the bucket, so it must be close."""
+    """Steps of one chunk at first, then of two or more. A GEMM's tiles are chosen for the bucket's size."""
     rows = [CHUNK]
     while rows[-1] < max_rows:
         doubling = 1 << (rows[-1].bit_length() - 1)
