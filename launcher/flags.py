@@ -3,6 +3,7 @@
 import functools
 import gc
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -12,6 +13,8 @@ from typer import Argument, Option
 from ..engine.engine import MAX_NUM_BATCHED_TOKENS, MAX_QUESTIONS, MAX_REQUEST_TOKENS, MEDIA_WORKERS, Engine
 from ..engine.model.weights import LoadFormat
 from ..platforms import DtypeName, KernelsName, PlatformName
+
+SWITCH_SECONDS = 0.0002  # by default the event loop and the device's thread wait 5 ms for the GIL after each call
 
 
 def _flag(text: str, *names: str) -> Any:
@@ -39,6 +42,7 @@ class EngineFlags:
         # A full collection would walk all of torch's objects, and stop every thread for longer than a pass takes.
         gc.collect()
         gc.freeze()
+        sys.setswitchinterval(SWITCH_SECONDS)
         return engine
 
 

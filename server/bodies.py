@@ -23,6 +23,7 @@ GZIP = 16 + zlib.MAX_WBITS
 class Body:
     fields: dict[str, Any]
     parts: Parts
+    is_small: bool
 
 
 async def read_body(request: Request, limit: int) -> Body:
@@ -59,12 +60,12 @@ def _parsed(data: bytes, encoding: str, content_type: str, limit: int) -> Body:
             data = _from_zstd(data, limit) if encoding == "zstd" else _from_gzip(data, limit)
     except (zstandard.ZstdError, zlib.error) as error:
         raise RequestError(f"the body is not valid {encoding}: {error}") from error
-    parts = Parts({})
+    parts, is_small = Parts({}), len(data) <= INLINE_BYTES
     if content_type.strip().lower().startswith("multipart/"):
         data, parts = split_parts(data, content_type)
     if not isinstance(fields := parse_json(data), dict):
         raise RequestError("a request is a JSON object")
-    return Body(fields, parts)
+    return Body(fields, parts, is_small)
 
 
 def _from_zstd(data: bytes, limit: int) -> bytes:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from typing import Any, TypeVar
 
@@ -43,6 +44,8 @@ class Service:
         self.settings, self.metrics, self.started = settings, Metrics(), date.today()
         self._engine: Engine | None = None
         self.draining = False
+        # Small requests are all Python. More threads would be no faster, and would starve the event loop in a burst.
+        self._preparer = ThreadPoolExecutor(1, "oneread-prepare")
         self.requests, self.tokens = Quota("requests", settings.max_queue), Quota("tokens", settings.max_queued_tokens)
         self.metrics.queued.labels("requests").set_function(lambda: self.requests.held)
         self.metrics.queued.labels("tokens").set_function(lambda: self.tokens.held)
@@ -92,7 +95,7 @@ class Service:
         return served_names(engine.card, self.settings.served_model_name)
 
     async def _run(self, engine: Engine, body: Body, dialect: Dialect, clock: _Clock) -> dict[str, Any]:
-        call, works = await asyncio.to_thread(_prepare, engine, body, dialect)
+        call, works = await self._prepared(engine, body, dialect)
         clock.mark("tokenize")
         tokens, named = sum(work.prepared.tokens for work in works), {"model": self.names(engine)[0]}
         with self.tokens.hold(tokens):
@@ -110,12 +113,16 @@ class Service:
         return call.reply(responses)
 
     async def _count(self, engine: Engine, body: Body, dialect: Dialect) -> dict[str, Any]:
-        _, works = await asyncio.to_thread(_prepare, engine, body, dialect)
+        _, works = await self._prepared(engine, body, dialect)
         return {
             "model": self.names(engine)[0],
             "input_tokens": sum(work.prepared.tokens for work in works),
             "longest_prompt_tokens": max(work.prepared.longest_prompt for work in works),
         }
+
+    async def _prepared(self, engine: Engine, body: Body, dialect: Dialect) -> tuple[Call, list[Work]]:
+        threads = self._preparer if body.is_small else None  # a large body must not hold up the small ones
+        return await asyncio.get_running_loop().run_in_executor(threads, _prepare, engine, body, dialect)
 
     def _check_model(self, engine: Engine, name: Any) -> None:
         if name is not None and not isinstance(name, str):
