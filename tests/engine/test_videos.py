@@ -1,6 +1,7 @@
 """Videos: the right frames, upright, at the right times."""
 
 import tracemalloc
+import weakref
 from fractions import Fraction
 
 import cv2
@@ -16,7 +17,7 @@ from oneread.engine.media import sampling
 from oneread.engine.media.gallery import Gallery
 from oneread.engine.media.picture import frame_size
 from oneread.engine.media.pixels import patches
-from oneread.engine.media.videos import open_video
+from oneread.engine.media.videos import VideoFile, open_video
 from support.media import clip, number_of, numbered_frame, photo
 
 MP4, WEBM = clip(40), clip(40, container="webm")
@@ -116,7 +117,16 @@ def test_pixel_values_are_those_of_the_reference_processor(size):
     ).abs().max() < 1e-6
 
 
-def test_a_minute_of_video_is_never_held_at_full_size():
+def test_a_minute_of_video_is_never_held_at_full_size(monkeypatch):
+    """tracemalloc cannot see FFmpeg's buffers, so the full-size frames that are still alive are counted too."""
+    alive, counts, upright = weakref.WeakValueDictionary(), [], VideoFile._upright
+
+    def counted(video, frame):
+        pixels = alive[len(counts)] = upright(video, frame)
+        counts.append(len(alive))
+        return pixels
+
+    monkeypatch.setattr(VideoFile, "_upright", counted)
     gallery, data = Gallery(), clip(240, rate=4, size=(1280, 720), preset="ultrafast")
     moments = [moment for window in gallery.windows(medium(data), 2) for moment in window]
     tracemalloc.start()
@@ -125,6 +135,7 @@ def test_a_minute_of_video_is_never_held_at_full_size():
     tracemalloc.stop()
     assert list(map(number_of, frames)) == list(range(240))
     assert peak < 240 * 1280 * 720 * 3 / 2
+    assert max(counts) <= 2
 
 
 @pytest.mark.parametrize(
