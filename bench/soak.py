@@ -1,6 +1,5 @@
 """The server under a crowd: does every answer keep its bits, does memory stay flat, and what does HTTP cost?"""
 
-import gc
 import json
 import logging
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -41,18 +40,13 @@ def soak(engine: Engine, port: int, seconds: float) -> dict[str, Any]:
     in_process = drive(
         lambda: lambda case, _: verdict(case, engine.system_one(**parsed[case.body])), cases, seconds / 4
     )
-    with ProcessPoolExecutor(1, get_context("spawn"), _settle) as other:
+    with ProcessPoolExecutor(1, get_context("spawn")) as other:
         http = other.submit(drive_http, port, cases, seconds / 4, 0.0).result()
         running, memory = other.submit(drive_http, port, cases, seconds, MISCHIEF), [_memory(engine)]
         while not running.done():
             wait([running], seconds / MEMORY_SAMPLES)
             memory.append(_memory(engine))
     return {"seconds": seconds, "in_process": in_process, "http": http, "mischief": running.result(), "memory": memory}
-
-
-def _settle() -> None:
-    """Or a full collection in the clients' process would pass for a slow server."""
-    gc.freeze()
 
 
 def _memory(engine: Engine) -> dict[str, int]:
