@@ -95,7 +95,8 @@ class Engine:
         long_context: bool = False,
     ) -> Response:
         """`system_one`, awaitable. Cancelling it drops the work that has not yet run."""
-        return await self.respond_async(_body(state, questions, images, videos, assets, long_context), folder=Path())
+        body = _body(state, questions, images, videos, assets, long_context)
+        return await self.run(await asyncio.to_thread(self.prepare, body, folder=Path()))
 
     def close(self) -> None:
         """Answer what is queued, then free the model's memory."""
@@ -112,7 +113,7 @@ class Engine:
 
     # The command line and the server use the rest. It is not public.
 
-    def respond(self, body: Any, strict: bool = False, folder: Path | None = None) -> Response:
+    def respond(self, body: Mapping[str, Any], strict: bool = False, folder: Path | None = None) -> Response:
         work = self.prepare(body, strict, folder)
         list(self._decoders.map(lambda job: job(), work.prepared.decoding))
         future = self.scheduler.submit(work.prepared.forest)
@@ -121,10 +122,7 @@ class Engine:
         finally:
             future.cancel()  # after an interrupt, nobody waits for the rest
 
-    async def respond_async(self, body: Any, strict: bool = False, folder: Path | None = None) -> Response:
-        return await self.run(await asyncio.to_thread(self.prepare, body, strict, folder))
-
-    def prepare(self, body: Any, strict: bool = False, folder: Path | None = None) -> Work:
+    def prepare(self, body: Mapping[str, Any], strict: bool = False, folder: Path | None = None) -> Work:
         """Check and tokenise. With `strict`, a failed question raises. Media may be paths only given a `folder`."""
         request = Request.parse(body, self.card.max_questions, folder).limited_to(self.card.question_types)
         if request.media and self.model.vision is None:

@@ -47,8 +47,7 @@ def extension(images: Sequence[Path], videos: Sequence[Path], long_context: bool
 
 
 def ask_one(flags: EngineFlags, file: Path, extend: Extend, out: Path | None, draw: Path | None) -> bool:
-    body = parse_json(sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes())
-    body = extend(body) if isinstance(body, dict) else body
+    body = extend(parse_json(sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()))
     request = Request.parse(body, flags.max_questions, file.parent)  # refuse a bad file before the model loads
     drawing = Drawing(request, draw) if draw else None
     with flags.start() as engine:
@@ -93,7 +92,7 @@ def _in_order(engine: Engine, lines: Iterator[Line], extend: Extend, folder: Pat
     def outcome(line: Line) -> Outcome:
         label = {}
         try:
-            body = line.body()
+            body = parse_json(line.content)
             label = {"id": body["id"]} if isinstance(body.get("id"), str | int) else {}
             return line, label | engine.respond(extend(body), folder=folder)
         except RequestError as error:

@@ -4,10 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from ..engine.decisions.errors import RequestError
-from ..engine.decisions.values import parse_json
+from typing import NamedTuple
 
 SUFFIXES = (".jsonl", ".ndjson")
 
@@ -19,11 +16,6 @@ class Line(NamedTuple):
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.content).hexdigest()[:16]
-
-    def body(self) -> dict[str, Any]:
-        if not isinstance(body := parse_json(self.content), dict):
-            raise RequestError("a request is a JSON object with a state and questions")
-        return body
 
 
 def request_lines(path: Path) -> Iterator[Line]:

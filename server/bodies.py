@@ -63,9 +63,7 @@ def _parsed(data: bytes, encoding: str, content_type: str, limit: int) -> Body:
     parts, is_small = Parts({}), len(data) <= INLINE_BYTES
     if content_type.strip().lower().startswith("multipart/"):
         data, parts = split_parts(data, content_type)
-    if not isinstance(fields := parse_json(data), dict):
-        raise RequestError("a request is a JSON object")
-    return Body(fields, parts, is_small)
+    return Body(parse_json(data), parts, is_small)
 
 
 def _from_zstd(data: bytes, limit: int) -> bytes:

@@ -43,10 +43,8 @@ class Request:
     options: Options
 
     @classmethod
-    def parse(cls, fields: Any, max_questions: int, folder: Path | None = None) -> "Request":
+    def parse(cls, fields: Mapping[str, Any], max_questions: int, folder: Path | None = None) -> "Request":
         """From the fields of a System One body; unknown ones are ignored. Media may be paths only given a `folder`."""
-        if not isinstance(fields, Mapping):
-            raise RequestError("a request is a JSON object with a state and questions")
         sent, media = _sent_questions(fields, max_questions), Attachments(fields, folder)
         state, questions, failures = _state(fields, media), {}, {}
         for name, question in sent.items():

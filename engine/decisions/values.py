@@ -15,18 +15,21 @@ class NotText(Exception):
     """A value is neither text nor strict JSON."""
 
 
-def parse_json(data: bytes) -> Any:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+def parse_json(data: bytes) -> dict[str, Any]:
+    """A request's fields, from UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     if len(data) > MAX_VALUES and sum(map(data.count, b",[{")) > MAX_VALUES:
         raise RequestError(f"the request has over {MAX_VALUES} commas and brackets, the limit", limit=MAX_VALUES)
     try:
-        return json.loads(data, object_pairs_hook=_unique_keys, parse_constant=_refuse_constant)
+        fields = json.loads(data, object_pairs_hook=_unique_keys, parse_constant=_refuse_constant)
     except UnicodeDecodeError as error:
         raise RequestError(f"the request is not Unicode text at byte {error.start}; save it as UTF-8") from error
     except ValueError as error:
         raise RequestError(f"the request is not valid JSON: {error}") from error
     except RecursionError as error:
         raise RequestError(f"the request is nested more than {MAX_DEPTH} deep", limit=MAX_DEPTH) from error
+    if not isinstance(fields, dict):
+        raise RequestError("a request is a JSON object with a state and questions")
+    return fields
 
 
 def as_text(value: Any, marked: bool = False) -> str:
