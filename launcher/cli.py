@@ -1,28 +1,24 @@
 """The commands."""
 
-import json
 import logging
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-from rich.console import Console
 
-from ..bench.suite import run_suite
-from ..bench.workloads import WORKLOADS
 from ..engine.decisions.errors import RequestError
 from ..errors import StartupError
 from ..server import serving
 from ..server.settings import Settings
+from . import benching
 from .asking import ask_many, ask_one, extension
-from .display import bench_table
+from .file_flags import input_file, output_file
 from .flags import EngineFlags, with_engine_flags
 from .foreign_flags import without_foreign_flags
 from .request_files import SUFFIXES
 
 LogLevel = Literal["debug", "info", "warning", "error"]
-NAMED_WORKLOADS = {workload.name: workload for workload in WORKLOADS}
 
 app = typer.Typer(
     help="Answer typed questions about a state, with a decision model.",
@@ -34,19 +30,6 @@ app = typer.Typer(
 
 def _server_flag(text: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Server", **more)
-
-
-def _input(text: str) -> Any:
-    return typer.Option(help=text, exists=True, dir_okay=False)
-
-
-def _output(text: str) -> Any:
-    def in_a_folder(path: Path | None) -> Path | None:  # checked before the work, not after
-        if path is not None and not path.parent.is_dir():
-            raise typer.BadParameter(f"{path.parent} is not a folder")
-        return path
-
-    return typer.Option(help=text, dir_okay=False, callback=in_a_folder)
 
 
 @app.command()
@@ -86,11 +69,11 @@ def ask(
         Path,
         typer.Argument(help="A request (.json, or -), or many (.jsonl).", exists=True, dir_okay=False, allow_dash=True),
     ],
-    image: Annotated[list[Path] | None, _input("Add an image. Repeatable.")] = None,
-    video: Annotated[list[Path] | None, _input("Add a video. Repeatable.")] = None,
+    image: Annotated[list[Path] | None, input_file("Add an image. Repeatable.")] = None,
+    video: Annotated[list[Path] | None, input_file("Add a video. Repeatable.")] = None,
     long_context: Annotated[bool, typer.Option("--long-context", help="Lift a question's token limit.")] = False,
-    out: Annotated[Path | None, _output("Write the answers here. An unfinished .jsonl is carried on.")] = None,
-    draw: Annotated[Path | None, _output("Write the image or video here, with its boxes drawn.")] = None,
+    out: Annotated[Path | None, output_file("Write the answers here. An unfinished .jsonl is carried on.")] = None,
+    draw: Annotated[Path | None, output_file("Write the image or video here, with its boxes drawn.")] = None,
 ) -> None:
     """Answer requests with no server. Prints a table on a terminal, and JSON elsewhere."""
     inputs = {path.resolve() for path in (file, *(image or ()), *(video or ()))}
@@ -104,24 +87,7 @@ def ask(
         raise typer.Exit(1)
 
 
-@app.command()
-@with_engine_flags
-def bench(
-    flags: EngineFlags,
-    workload: Annotated[list[str] | None, typer.Option(help=f"Run only these: {', '.join(NAMED_WORKLOADS)}.")] = None,
-    baseline: Annotated[bool, typer.Option(help="Also time transformers, and the projections alone.")] = True,
-    soak: Annotated[float, typer.Option(min=0, help="Also keep 64 clients on the server for this many seconds.")] = 0,
-    out: Annotated[Path | None, _output("Write the results here, as JSON.")] = None,
-) -> None:
-    """Time the engine on this machine."""
-    if unknown := set(workload or ()) - set(NAMED_WORKLOADS):
-        raise typer.BadParameter(f"there is no workload {unknown.pop()}", param_hint="--workload")
-    results = run_suite(flags.start, [NAMED_WORKLOADS[name] for name in workload or ()], baseline, soak)
-    Console(width=None if sys.stdout.isatty() else 160).print(bench_table(results))
-    for part, figures in results.get("soak", {}).items():
-        print(f"soak, {part}: {json.dumps(figures)}")
-    if out is not None:
-        out.write_text(json.dumps(results, indent=2) + "\n")
+benching.register(app)
 
 
 def main() -> None:

@@ -1,0 +1,19 @@
+"""Flags that name a file."""
+
+from pathlib import Path
+from typing import Any
+
+import typer
+
+
+def input_file(text: str) -> Any:
+    return typer.Option(help=text, exists=True, dir_okay=False)
+
+
+def output_file(text: str) -> Any:
+    def in_a_folder(path: Path | None) -> Path | None:  # checked before the work, not after
+        if path is not None and not path.parent.is_dir():
+            raise typer.BadParameter(f"{path.parent} is not a folder")
+        return path
+
+    return typer.Option(help=text, dir_okay=False, callback=in_a_folder)
