@@ -9,11 +9,14 @@ from importlib import metadata
 
 import torch
 
+from ..kernels_torch.tables import PAGE
 from ..platforms import Platform
+from ..platforms.gemms import Gemms
 from ..version import __version__
 from .families.family import SELECTIONS
 from .families.prepared import shares_state
 from .loading import Model
+from .runtime.runner import Runner
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,7 @@ class Conditions:
     platform: str
     device: str
     dtype: str
+    quantization: str | None
     kernels: dict[str, str]
     versions: dict[str, str]
 
@@ -58,7 +62,7 @@ class Card:
     def of(cls, model: Model, platform: Platform, max_questions: int, max_request_tokens: int) -> "Card":
         checkpoint, family = model.checkpoint, model.family
         kernels, versions = platform.kernels.sources(), {"oneread": __version__, "torch": str(torch.__version__)}
-        if "triton" in kernels.values():
+        if platform.compiled:
             import triton
 
             versions["triton"] = triton.__version__
@@ -71,6 +75,7 @@ class Card:
             platform=platform.device.platform,
             device=platform.device.name,
             dtype=str(platform.dtype).removeprefix("torch."),
+            quantization=platform.quantization,
             kernels=kernels,
             versions=versions,
         )
@@ -94,15 +99,28 @@ class Card:
         log.info(
             "Model: %s (%s, %s). The state is read %s.", conditions.model, self.family, self.attention_mode, reading
         )
-        log.info("Platform: %s (%s), %s", conditions.platform, conditions.device, conditions.dtype)
+        precision = conditions.dtype + (
+            f" with {conditions.quantization} projections" if conditions.quantization else ""
+        )
+        log.info("Platform: %s (%s), %s", conditions.platform, conditions.device, precision)
         ops = defaultdict(list)
         for op, source in conditions.kernels.items():
             ops[source].append(op)
         for source, names in ops.items():
             log.info("Kernels: %s for %s", source, ", ".join(names))
+        if any("vendor" in source for source in ops):
+            log.warning("Vendor kernels are allowed: an answer's last digits may depend on what else is running.")
         if not self.calibrated:
             log.warning(
                 "%s is a chat model, not a decision model: its probabilities are uncalibrated.", conditions.model
             )
         if conditions.dummy_weights:
             log.warning("The weights are random (load format 'dummy'): the answers mean nothing.")
+
+
+def announce_runner(runner: Runner) -> None:
+    if runner.cache.slots:
+        log.info("State cache: up to %d states, of %d tokens in all.", runner.cache.slots, runner.cache.pages * PAGE)
+    gemms = runner.platform.kernels.linear
+    if isinstance(gemms, Gemms) and not gemms.is_tuned(runner.platform.quantization or "bf16"):
+        log.info("The GEMMs are not tuned for this model on this GPU. `oneread tune` with the same flags does that.")

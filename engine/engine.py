@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -13,8 +14,8 @@ import torch
 
 from ..errors import StartupError, check_choice
 from ..kernels_torch.tables import CHUNK
-from ..platforms import DtypeName, KernelsName, PlatformName, select_platform
-from .card import Card
+from ..platforms import DtypeName, KernelsName, PlatformName, Quantization, select_platform
+from .card import Card, announce_runner
 from .decisions.errors import RequestError
 from .decisions.request import Request
 from .loading import Model
@@ -22,6 +23,7 @@ from .model.checkpoint import Checkpoint
 from .model.weights import LoadFormat
 from .runtime.memory import Room
 from .runtime.scheduler import Scheduler
+from .runtime.state_cache import CacheCounts
 from .work import Response, Work, raise_first
 
 MAX_QUESTIONS = 255
@@ -47,26 +49,33 @@ class Engine:
         platform: PlatformName = "auto",
         kernels: KernelsName = "auto",
         dtype: DtypeName = "auto",
+        quantization: Quantization | None = None,
         revision: str | None = None,
         load_format: LoadFormat = "auto",
         max_questions: int = MAX_QUESTIONS,
         max_request_tokens: int = MAX_REQUEST_TOKENS,
         max_num_batched_tokens: int = MAX_NUM_BATCHED_TOKENS,
         media_workers: int = MEDIA_WORKERS,
+        state_cache_gib: float | None = None,
         enforce_eager: bool = False,
+        deterministic: bool = True,
     ) -> None:
         started = time.monotonic()
         check_choice("load_format", load_format, LoadFormat)
         _check_counts(max_questions=max_questions, max_request_tokens=max_request_tokens, media_workers=media_workers)
-        _check_slab(max_num_batched_tokens)
-        self.platform = select_platform(platform, kernels, dtype)
+        check_slab(max_num_batched_tokens)
+        cache_bytes = _cache_bytes(state_cache_gib)
+        self.platform = select_platform(platform, kernels, dtype, quantization, deterministic)
         self.model = Model.open(Checkpoint.open(model, revision), self.platform, load_format)
         self.card = Card.of(self.model, self.platform, max_questions, max_request_tokens)
         self.card.announce()
 
-        runner = self.model.load(self.platform, max_num_batched_tokens, self.platform.is_gpu and not enforce_eager)
-        self.room = Room.measure(runner)
-        self.scheduler = Scheduler(runner.run, runner.buckets[-1])
+        runner = self.model.load(
+            self.platform, max_num_batched_tokens, self.platform.is_gpu and not enforce_eager, cache_bytes
+        )
+        self.room, self.weight_bytes, self._cache = Room.measure(runner), runner.weight_bytes, runner.cache
+        self.scheduler = Scheduler(runner.run, runner.cache.work, runner.buckets[-1])
+        announce_runner(runner)
         self._decoders = ThreadPoolExecutor(media_workers, "oneread-media")
         seconds, graphs = time.monotonic() - started, len(runner.graphs)
         log.info("Ready in %.1f s, with %d graphs and room for %d tokens.", seconds, graphs, self.room.tree_tokens())
@@ -112,6 +121,10 @@ class Engine:
         self.close()
 
     # The command line and the server use the rest. It is not public.
+
+    @property
+    def cache_counts(self) -> CacheCounts:
+        return self._cache.counts
 
     def respond(self, body: Mapping[str, Any], strict: bool = False, folder: Path | None = None) -> Response:
         work = self.prepare(body, strict, folder)
@@ -161,6 +174,12 @@ def _check_counts(**counts: int) -> None:
             raise StartupError(f"{setting} must be at least 1, not {count}")
 
 
-def _check_slab(rows: int) -> None:
+def _cache_bytes(gib: float | None) -> int | None:
+    if gib is not None and not 0 <= gib < math.inf:
+        raise StartupError(f"state_cache_gib must be 0 or more, not {gib}")
+    return None if gib is None else int(gib * 2**30)
+
+
+def check_slab(rows: int) -> None:
     if rows % CHUNK or not CHUNK <= rows <= LARGEST_SLAB:
         raise StartupError(f"max_num_batched_tokens must be a multiple of {CHUNK} up to {LARGEST_SLAB}, not {rows}")

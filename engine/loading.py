@@ -7,6 +7,7 @@ import torch
 from ..errors import StartupError
 from ..platforms import Platform
 from .families import Family, open_family
+from .families.prepared import shares_state
 from .model.checkpoint import Checkpoint
 from .model.config import DecoderConfig, Shape
 from .model.decoder import Decoder, check_fit
@@ -14,6 +15,7 @@ from .model.vision import VisionTower
 from .model.vision_config import PREFIX, VisionConfig
 from .model.weights import LoadFormat, Weights, dummy_weights, stored_names, stored_weights, with_progress, within
 from .runtime.encoder import Encoder
+from .runtime.memory import cache_size
 from .runtime.runner import Runner
 
 
@@ -42,14 +44,15 @@ class Model:
         weights = dummy_weights(shapes, place) if dummy else stored_weights(checkpoint, shapes, place)
         return cls(checkpoint, config, vision, family, weights, dummy)
 
-    def load(self, platform: Platform, max_rows: int, graphs: bool) -> Runner:
+    def load(self, platform: Platform, max_rows: int, graphs: bool, cache_bytes: int | None) -> Runner:
         try:
             readout, encoder = self.family.readout(self.weights), None
             with with_progress(self.weights, _network_shapes(self.config, self.vision)) as weights:
                 decoder = Decoder(weights, readout, self.config, platform)
                 if self.vision:
                     encoder = Encoder(VisionTower(within(weights, PREFIX), self.vision, platform))
-            return Runner(decoder, encoder, platform, max_rows, graphs)
+            cache_bytes = cache_size(cache_bytes, platform) if shares_state(self.family.attention_mode) else 0
+            return Runner(decoder, encoder, platform, max_rows, graphs, cache_bytes)
         except torch.OutOfMemoryError as error:
             raise StartupError(f"{self.checkpoint.name} does not fit in the free memory of the GPU") from error
 

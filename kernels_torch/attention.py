@@ -1,10 +1,14 @@
 """Tree attention: a row sees its own segment and all of that segment's ancestors."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from .rope import KeyValues
 from .tables import NONE, Rows, Span
+
+Attention = Callable[[Tensor, KeyValues, Tensor | None, float, Tensor, Rows[Tensor]], Tensor]
 
 
 def attention(

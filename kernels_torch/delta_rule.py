@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .slots import Slots
 from .tables import CHUNK, NONE, Run, Slab
 
 
@@ -25,14 +26,14 @@ class Gates(NamedTuple):
     bias: Tensor
 
 
-def delta_rule(q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Tensor, slab: Slab[Tensor]) -> Tensor:
-    """q and k are [rows, key heads, dim], v is [rows, value heads, dim], states [slots, value heads, dim, dim]."""
+def delta_rule(q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, slab: Slab[Tensor]) -> Tensor:
+    """q and k are [rows, key heads, dim], v is [rows, value heads, dim], a state [value heads, dim, dim]."""
     out = v.new_empty(v.shape)
     group, dim = v.shape[1] // k.shape[1], k.shape[2]
-    for run in map(Run._make, slab.runs.flatten(0, 1).tolist()):
+    for run in map(Run._make, torch.cat([*slab.runs, slab.twigs]).tolist()):
         if not run.size:
             continue
-        state = torch.zeros_like(states[0]) if run.load_slot == NONE else states[run.load_slot].clone()
+        state = torch.zeros_like(states.at(0)) if run.load_slot == NONE else states.at(run.load_slot).clone()
         for start in range(run.start, run.start + run.size, CHUNK):
             chunk = slice(start, min(start + CHUNK, run.start + run.size))
             query, key = (x[chunk].float().transpose(0, 1).repeat_interleave(group, 0) for x in (q, k))
@@ -41,7 +42,7 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Tensor, sl
             mixed, state = _step(query * dim**-0.5, key, v[chunk].float().transpose(0, 1), g.T, beta.T, state)
             out[chunk] = mixed.transpose(0, 1)
         if run.store_slot != NONE:
-            states[run.store_slot] = state
+            states.at(run.store_slot).copy_(state)
     return out
 
 

@@ -1,41 +1,49 @@
-"""x @ weight.T + bias, in the forms that a layer needs. A bias is fp32, or None."""
+"""x @ weight.T + bias, in full precision or in int8, and what a layer does with it. A bias is fp32, or None."""
 
+from collections.abc import Callable
+from typing import Literal
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .tables import Rows
+from .int8 import Int8Rows, Int8Weight
+from .tables import CHUNK, Rows
+
+# "add" adds to the fp32 `out`. "swiglu" is silu(gate) * up, where the weight's rows alternate: gate, up, gate, ...
+Epilogue = Literal["store", "add", "swiglu", "gelu_erf", "gelu_tanh"]
+Activation = Tensor | Int8Rows
+Weight = Tensor | Int8Weight
+Gemm = Callable[[Activation, Weight, Tensor | None, Tensor, Epilogue, Rows[Tensor]], None]
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, rows: Rows[Tensor]) -> Tensor:
-    out = x.new_empty(len(x), len(weight))
+def linear(
+    x: Activation, weight: Weight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor]
+) -> None:
     for chunk in rows.slices():
-        out[chunk] = _product(x[chunk], weight, bias)
-    return out
+        write(out[chunk], product(x, weight, chunk), bias, epilogue)
 
 
-def linear_add(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor, rows: Rows[Tensor]) -> None:
-    """Add the result to the fp32 `residual`, in place."""
-    for chunk in rows.slices():
-        residual[chunk] += _product(x[chunk], weight, bias)
+def product(x: Activation, weight: Weight, chunk: slice) -> Tensor:
+    """In fp32. In int8 the sums are exact, and each of the three steps after them rounds once, in this order."""
+    if isinstance(x, Int8Rows) and isinstance(weight, Int8Weight):
+        values, matrix = x.values[chunk], weight.panels.transpose(0, 1).flatten(1)
+        # A GPU's int8 product refuses very few rows.
+        padded = F.pad(values, (0, matrix.shape[1] - values.shape[1], 0, max(0, CHUNK - len(values))))
+        return torch._int_mm(padded, matrix.T)[: len(values)].float() * x.scales[chunk, None] * weight.scales
+    assert isinstance(x, Tensor)
+    assert isinstance(weight, Tensor)
+    return F.linear(x[chunk].clone(), weight).float()  # a fresh copy: BLAS rounding can depend on alignment
 
 
-def linear_swiglu(x: Tensor, weight: Tensor, rows: Rows[Tensor]) -> Tensor:
-    """silu(gate) * up, where the weight's rows alternate: gate 0, up 0, gate 1, up 1, ..."""
-    out = x.new_empty(len(x), len(weight) // 2)
-    for chunk in rows.slices():
-        both = _product(x[chunk], weight, None)
-        out[chunk] = F.silu(both[:, 0::2].contiguous()) * both[:, 1::2]
-    return out
-
-
-def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None, exact: bool, rows: Rows[Tensor]) -> Tensor:
-    """The GELU of the result: by erf if `exact`, and otherwise by its tanh approximation."""
-    out = x.new_empty(len(x), len(weight))
-    for chunk in rows.slices():
-        out[chunk] = F.gelu(_product(x[chunk], weight, bias), approximate="none" if exact else "tanh")
-    return out
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = F.linear(x.clone(), weight).float()  # a fresh copy: BLAS rounding can depend on alignment
-    return product if bias is None else product + bias
+def write(out: Tensor, sums: Tensor, bias: Tensor | None, epilogue: Epilogue) -> None:
+    sums = sums if bias is None else sums + bias
+    match epilogue:
+        case "store":
+            out.copy_(sums)
+        case "add":
+            out += sums
+        case "swiglu":
+            out.copy_(F.silu(sums[:, 0::2].contiguous()) * sums[:, 1::2])
+        case "gelu_erf" | "gelu_tanh":
+            out.copy_(F.gelu(sums, approximate="none" if epilogue == "gelu_erf" else "tanh"))

@@ -11,6 +11,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 CHUNK = 64  # most rows in a chunk; chunks restart at each segment
 HISTORY = 3  # earlier rows that DeltaNet's convolution reads
 LEVELS = 2  # DeltaNet scans per slab: first parents, then their children
+KEPT = 1 << 24  # slot KEPT + i is the state cache's slot i; lower slots belong to the pass
+PAGE = 64  # rows of keys and values in a page of the state cache
 MAX_OPTIONS = 255
 NONE = -1
 
@@ -34,13 +36,32 @@ class Chunk(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The part of one segment that lies in one slab. DeltaNet scans it in order."""
+    """The part of one segment that lies in one slab. DeltaNet scans it in order.
+
+    A slot holds what DeltaNet hands on from a run: its state, and its convolution's last HISTORY inputs.
+    """
 
     start: int
     size: int
     first_chunk: int
     load_slot: int  # the state to start from, or NONE for zeros
     store_slot: int  # where the final state goes, or NONE if nothing needs it
+
+
+class Earlier(NamedTuple):
+    """Where the convolution finds an input from before its chunk."""
+
+    slot: int = NONE
+    row: int = NONE  # of the slot's inputs; with no slot, of the slab; NONE for zeros
+
+
+class Move(NamedTuple):
+    """Keys and values that are copied between the pass and a page of the state cache."""
+
+    page: int
+    start: int  # in the pass
+    size: int
+    saving: int  # into the page, and not out of it
 
 
 class Table(Protocol):
@@ -69,13 +90,13 @@ class Slab(Generic[Array]):
     """Consecutive rows of a pass, which go through each op together."""
 
     first_row: int  # in the pass
-    first_edge: int
     tokens: Array  # [rows]
     positions: Array  # [rows, 3]: time, height, width
     rows: Rows[Array]
-    edge_rows: Array  # [chunks * HISTORY]: each chunk's last rows, which later chunks may convolve with
-    history: Array  # [chunks, HISTORY]: the pass's edges that come just before each chunk, oldest first, or NONE
+    history: Array  # [chunks, HISTORY, Earlier], oldest first
+    tail_slots: Array  # [chunks]: the slot that takes the inputs up to the chunk's end, or NONE
     runs: Array  # [LEVELS, chunks, Run]
+    twigs: Array  # [chunks, Run]: runs of one chunk that hand nothing on, as most questions are. They go last.
     read_rows: Array  # [reads]: the rows whose logits are wanted
     reads: Rows[Array]  # those rows once gathered, each a chunk of its own
     options: Array  # [reads, 2]: first readout row, and how many
@@ -87,6 +108,6 @@ class Batch(Generic[Array]):
 
     slabs: list[Slab[Array]]
     spans: Array  # [capacity, Span]
-    row_capacity: int
-    edge_capacity: int
+    moves: Array  # [capacity, Move]
+    row_capacity: int  # with room for the rows that come from the state cache
     slot_capacity: int

@@ -14,6 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..kernels_torch.rope import KeyValues
 from ..kernels_torch.tables import Rows
+from .overlap import take_turn
 from .tables import CHUNK, NONE, load_chunk, load_span
 from .tiles import AttentionTile
 
@@ -42,9 +43,10 @@ def attention(
 def _attention(
     q, keys, values, key_tiles, value_tiles, gate, out, spans, chunks, capacity, gate_stride,
     SCALE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, TOGETHER: tl.constexpr, DIM: tl.constexpr,
-    KEYS: tl.constexpr,
+    KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start, size, span, offset = load_chunk(chunks, tl.program_id(0))
+    take_turn(OVERLAP)
     if size == 0:
         return
     start, first_head = start.to(tl.int64), tl.program_id(1) * TOGETHER

@@ -1,4 +1,7 @@
-"""DeltaNet's convolution, SiLU and unit-length scaling. A program takes part of one chunk, for one head."""
+"""DeltaNet's convolution, SiLU and unit-length scaling.
+
+A program takes a few rows of a few heads. Each thread keeps its channels of all those rows, so it loads an input once.
+"""
 
 import triton
 import triton.language as tl
@@ -6,46 +9,67 @@ from torch import Tensor
 
 from ..kernels_torch import tables
 from ..kernels_torch.conv import UNIT_EPS
-from .tables import HISTORY, NONE, load_chunk
+from ..kernels_torch.slots import Slots
+from .overlap import take_turn
+from .tables import HISTORY, NONE, load_chunk, slot_address
 from .tiles import Launch
 
-PROGRAM_ROWS = 32
+PROGRAM_ROWS = 8
+PROGRAM_CHANNELS = 1024
 
 
 def conv(
-    x: Tensor, edges: Tensor, taps: Tensor, unit_heads: int, slab: tables.Slab[Tensor], *, launch: Launch
+    x: Tensor, tails: Slots, taps: Tensor, unit_heads: int, slab: tables.Slab[Tensor], *, launch: Launch
 ) -> Tensor:
     out = x.new_empty(x.shape)
     _, heads, dim = x.shape
-    _conv[(heads, tables.CHUNK // PROGRAM_ROWS, len(slab.rows.chunks))](
-        x, edges, taps, out, slab.rows.chunks, slab.history, x.stride(0),
-        WIDTH=heads * dim, UNIT_HEADS=unit_heads, DIM=dim, ROWS=PROGRAM_ROWS, EPS=UNIT_EPS, **launch.options,
+    together = PROGRAM_CHANNELS // dim
+    _conv[(triton.cdiv(heads, together), tables.CHUNK // PROGRAM_ROWS, len(slab.rows.chunks))](
+        x, *tails, taps, out, slab.rows.chunks, slab.history, slab.tail_slots, x.stride(0),
+        HEADS=heads, UNIT_HEADS=unit_heads, TOGETHER=together, DIM=dim, ROWS=PROGRAM_ROWS, EPS=UNIT_EPS,
+        **launch.options,
     )  # fmt: skip
     return out
 
 
 @triton.jit
 def _conv(
-    x, edges, taps, out, chunks, history, x_stride,
-    WIDTH: tl.constexpr, UNIT_HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, EPS: tl.constexpr,
+    x, own_tails, kept_tails, taps, out, chunks, history, tail_slots, x_stride,
+    HEADS: tl.constexpr, UNIT_HEADS: tl.constexpr, TOGETHER: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
+    EPS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    head, first, chunk = tl.program_id(0), tl.program_id(1) * ROWS, tl.program_id(2)
+    WIDTH: tl.constexpr = HEADS * DIM
+    first, chunk = tl.program_id(1) * ROWS, tl.program_id(2)
     start, size, _, _ = load_chunk(chunks, chunk)
+    tail_slot = tl.load(tail_slots + chunk)
+    take_turn(OVERLAP)
     if first >= size:
         return
-    rows, columns = first + tl.arange(0, ROWS)[:, None], head * DIM + tl.arange(0, DIM)[None, :]
-    x += start.to(tl.int64) * x_stride
+    heads = tl.program_id(0) * TOGETHER + tl.arange(0, TOGETHER)[:, None]
+    channels, live = heads * DIM + tl.arange(0, DIM)[None, :], heads < HEADS
+    top, left = (start + first).to(tl.int64), size - first  # this program's first row, and the chunk's rows from it on
 
-    y = tl.zeros((ROWS, DIM), tl.float32)
+    window: tl.tuple = ()  # the HISTORY rows before the program's own, then those
+    for i in tl.static_range(HISTORY):
+        earlier = history + (chunk * HISTORY + i) * 2
+        slot, row = tl.load(earlier, first == 0, NONE), tl.load(earlier + 1, first == 0, start + first - HISTORY + i)
+        in_slot = slot_address(own_tails, kept_tails, slot, HISTORY * WIDTH) + row * WIDTH
+        source = tl.where(slot == NONE, x + row.to(tl.int64) * x_stride, in_slot)
+        window += (tl.load(source + channels, live & (row != NONE), 0.0),)
+    for i in tl.static_range(ROWS):
+        window += (tl.load(x + (top + i) * x_stride + channels, live & (i < left), 0.0),)
+    weights: tl.tuple = ()
     for tap in tl.static_range(HISTORY + 1):
-        source = rows + (tap - HISTORY)  # negative where the tap reaches back past the chunk
-        value = tl.load(x + (source * x_stride + columns), (source >= 0) & (rows < size), 0.0)
-        if tap < HISTORY:
-            edge = tl.load(history + (chunk + 1) * HISTORY + source, source < 0, NONE)
-            before = tl.load(edges + (edge.to(tl.int64) * WIDTH + columns), edge != NONE, 0.0)
-            value = tl.where(source < 0, before, value)
-        y += value.to(tl.float32) * tl.load(taps + tap * WIDTH + columns)
-    y *= tl.sigmoid(y)
-    if head < UNIT_HEADS:
-        y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + EPS)
-    tl.store(out + start.to(tl.int64) * WIDTH + (rows * WIDTH + columns), y.to(out.dtype.element_ty), rows < size)
+        weights += (tl.load(taps + tap * WIDTH + channels, live, 0.0),)
+
+    if (tail_slot != NONE) & (left <= ROWS):
+        tail = slot_address(own_tails, kept_tails, tail_slot, HISTORY * WIDTH)
+        for i in tl.static_range(1, HISTORY + ROWS):
+            tl.store(tail + (i - left) * WIDTH + channels, window[i], live & (i >= left) & (i < left + HISTORY))
+    for i in tl.static_range(ROWS):
+        y = window[i].to(tl.float32) * weights[0]
+        for tap in tl.static_range(1, HISTORY + 1):
+            y += window[i + tap].to(tl.float32) * weights[tap]
+        y *= tl.sigmoid(y)
+        y *= tl.where(heads < UNIT_HEADS, tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + EPS), 1.0)
+        tl.store(out + (top + i) * WIDTH + channels, y.to(out.dtype.element_ty), live & (i < left))

@@ -1,8 +1,10 @@
 """The chunked gated delta rule, in two kernels.
 
 `_solve` does the part that needs no state, for all chunks at once. `_scan` then carries the fp32 state along each run:
-it is launched once for parents and once for their children, which read the parent's state where it lies.
+it is launched for parents, for their children and for the twigs. A child reads its parent's state where it lies.
 """
+
+from dataclasses import replace
 
 import torch
 import triton
@@ -11,13 +13,15 @@ from torch import Tensor
 
 from ..kernels_torch import tables
 from ..kernels_torch.delta_rule import Gates
-from .tables import CHUNK, NONE, load_chunk, load_run
+from ..kernels_torch.slots import Slots
+from .overlap import take_turn
+from .tables import CHUNK, NONE, load_chunk, load_run, slot_address
 from .tiles import Launch, ScanTile
 
 
 def delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Tensor, slab: tables.Slab[Tensor],
-    *, solve: Launch, scan: ScanTile,
+    q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, slab: tables.Slab[Tensor],
+    *, solve: Launch, scan: ScanTile, twig: ScanTile,
 ) -> Tensor:  # fmt: skip
     """q, k and v are slices of one tensor, and so are the gates' a and b."""
     out = v.new_empty(v.shape)
@@ -29,11 +33,13 @@ def delta_rule(
     _solve[(heads, chunks)](
         q, k, *gates, inverses, scores, decays, slab.rows.chunks, gates.a.stride(0), **shape, **solve.options
     )
-    values = min(scan.values, dim)
-    for runs, stages in zip(slab.runs, (scan.parent_stages, scan.stages), strict=True):
+    for runs, tile in zip(
+        (*slab.runs, slab.twigs), (replace(scan, stages=scan.parent_stages), scan, twig), strict=True
+    ):
+        values = min(tile.values, dim)
         _scan[(dim // values, heads, chunks)](
-            q, k, v, inverses, scores, decays, states, out, runs,
-            SCALE=dim**-0.5, VALUES=values, **shape, **scan.options | {"num_stages": stages},
+            q, k, v, inverses, scores, decays, *states, out, runs,
+            TWIG=runs is slab.twigs, SCALE=dim**-0.5, VALUES=values, **shape, **tile.options,
         )  # fmt: skip
     return out
 
@@ -41,10 +47,11 @@ def delta_rule(
 @triton.jit
 def _solve(
     q, k, a, b, rate, bias, inverses, scores, decays, chunks, gate_stride,
-    STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     head, chunk = tl.program_id(0), tl.program_id(1)
     start, size, _, _ = load_chunk(chunks, chunk)
+    take_turn(OVERLAP)
     if size == 0:
         return
     start, entry = start.to(tl.int64), (chunk * HEADS + head).to(tl.int64)
@@ -94,12 +101,14 @@ def _invert_unit_lower(lower):
 
 @triton.jit
 def _scan(
-    q, k, v, inverses, scores, decays, states, out, runs,
-    SCALE: tl.constexpr, VALUES: tl.constexpr,
-    STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    q, k, v, inverses, scores, decays, own_states, kept_states, out, runs,
+    TWIG: tl.constexpr, SCALE: tl.constexpr, VALUES: tl.constexpr,
+    STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    """For a twig there is no loop and no new state, which frees registers for more programs at once."""
     head = tl.program_id(1)
     start, size, first_chunk, load_slot, store_slot = load_run(runs, tl.program_id(2))
+    take_turn(OVERLAP)
     if size == 0:
         return
     rows, dims = tl.arange(0, CHUNK), tl.arange(0, DIM)
@@ -110,8 +119,9 @@ def _scan(
     state_tile = (head * DIM + dims[:, None]) * DIM + columns
     square = rows[:, None] * CHUNK + rows[None, :]
 
-    state = tl.load(states + load_slot.to(tl.int64) * (HEADS * DIM * DIM) + state_tile, load_slot != NONE, 0.0)
-    for step in range(tl.cdiv(size, CHUNK)):
+    incoming = slot_address(own_states, kept_states, load_slot, HEADS * DIM * DIM)
+    state = tl.load(incoming + state_tile, load_slot != NONE, 0.0)
+    for step in range(1 if TWIG else tl.cdiv(size, CHUNK)):
         row, entry = (start + step * CHUNK).to(tl.int64), ((first_chunk + step) * HEADS + head).to(tl.int64)
         live = rows[:, None] < size - step * CHUNK
         key = tl.load(k + row * STRIDE + key_tile, live, 0.0)
@@ -126,6 +136,7 @@ def _scan(
         mixed = tl.exp(decay) * tl.dot(query, rounded)
         mixed = tl.dot(tl.load(scores + entry * (CHUNK * CHUNK) + square), updates.to(key.dtype), mixed)
         tl.store(out + row * (HEADS * DIM) + out_tile, (mixed * SCALE).to(key.dtype), live)
-        state = tl.dot(key.T, (updates * tl.exp(final_decay - decay)).to(key.dtype), state * tl.exp(final_decay))
-    if store_slot != NONE:
-        tl.store(states + store_slot.to(tl.int64) * (HEADS * DIM * DIM) + state_tile, state)
+        if not TWIG:
+            state = tl.dot(key.T, (updates * tl.exp(final_decay - decay)).to(key.dtype), state * tl.exp(final_decay))
+    if not TWIG and store_slot != NONE:
+        tl.store(slot_address(own_states, kept_states, store_slot, HEADS * DIM * DIM) + state_tile, state)

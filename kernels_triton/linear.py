@@ -1,4 +1,4 @@
-"""A batch-invariant GEMM: every output is one fp32 sum over K, in order, whatever the tile."""
+"""A batch-invariant GEMM. Whatever the tile, an output is one fp32 sum over K in order, or one exact int32 sum."""
 
 import math
 
@@ -7,93 +7,84 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..kernels_torch.int8 import Int8Rows, Int8Weight
+from ..kernels_torch.linear import Activation, Epilogue, Weight
 from ..kernels_torch.tables import Rows
+from .overlap import take_turn
 from .tiles import GemmTiles
 
 GROUP = tl.constexpr(12)  # most row tiles that run side by side, to share weight tiles in L2
 GELU_SLOPE = tl.constexpr(math.sqrt(8 / math.pi))
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, rows: Rows[Tensor], *, tiles: GemmTiles) -> Tensor:
-    out = x.new_empty(len(x), len(weight))
-    _launch(x, weight, bias, out, rows, "store", tiles)
-    return out
-
-
-def linear_add(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor, rows: Rows[Tensor], *, tiles: GemmTiles
-) -> None:
-    _launch(x, weight, bias, residual, rows, "add", tiles)
-
-
-def linear_swiglu(x: Tensor, weight: Tensor, rows: Rows[Tensor], *, tiles: GemmTiles) -> Tensor:
-    out = x.new_empty(len(x), len(weight) // 2)
-    _launch(x, weight, None, out, rows, "swiglu", tiles)
-    return out
-
-
-def linear_gelu(
-    x: Tensor, weight: Tensor, bias: Tensor | None, exact: bool, rows: Rows[Tensor], *, tiles: GemmTiles
-) -> Tensor:
-    out = x.new_empty(len(x), len(weight))
-    _launch(x, weight, bias, out, rows, "gelu_erf" if exact else "gelu_tanh", tiles)
-    return out
-
-
-def _launch(
-    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, rows: Rows[Tensor], epilogue: str, tiles: GemmTiles
-) -> None:
-    begin, (columns, depth) = 0, weight.shape
-    for tile, end in tiles.choose(len(x), columns, depth, adding=epilogue == "add"):
-        stripe, target = weight[begin:end], out[:, begin // 2 if epilogue == "swiglu" else begin :]
-        operands = (x, stripe)
+def linear(
+    x: Activation, weight: Weight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor],
+    *, tiles: GemmTiles,
+) -> None:  # fmt: skip
+    inputs, x_scales = (x.values, x.scales) if isinstance(x, Int8Rows) else (x, None)
+    matrix, scales = (weight.panels, weight.scales) if isinstance(weight, Int8Weight) else (weight, None)
+    begin, depth = 0, inputs.shape[1]
+    for tile, end in tiles.choose(len(x), len(weight), depth, adding=epilogue == "add"):
+        stripe, target = matrix[..., begin:end, :], out[:, begin // 2 if epilogue == "swiglu" else begin :]
+        operands = (inputs, stripe)
         if tiles.descriptors:
             operands = (
-                TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
-                TensorDescriptor.from_tensor(stripe, [tile.columns, tile.depth]),
+                TensorDescriptor.from_tensor(inputs, [tile.rows, tile.depth]),
+                TensorDescriptor.from_tensor(stripe, [1, tile.columns, tile.depth][-stripe.dim() :]),
             )
-        _gemm[(triton.cdiv(len(x), tile.rows) * triton.cdiv(len(stripe), tile.columns),)](
-            *operands, None if bias is None else bias[begin:], target, rows.count, len(stripe), depth,
-            x.stride(0), weight.stride(0), out.stride(0),
+        _gemm[(triton.cdiv(len(x), tile.rows) * triton.cdiv(end - begin, tile.columns),)](
+            *operands, x_scales, *(None if each is None else each[begin:] for each in (scales, bias)), target,
+            rows.count, end - begin, depth, inputs.stride(0), matrix.stride(-2), matrix.stride(0), out.stride(0),
             BM=tile.rows, BN=tile.columns, BK=tile.depth, DIES=tiles.dies, DESCRIPTORS=tiles.descriptors,
-            EPILOGUE=epilogue, **tile.options,
+            EPILOGUE=epilogue, enable_fp_fusion=scales is None, **tile.options,
         )  # fmt: skip
         begin = end
 
 
 @triton.jit
 def _gemm(
-    x, weight, bias, out, row_count, N, K, x_stride, weight_stride, out_stride,
+    x, weight, x_scales, weight_scales, bias, out, row_count, N, K, x_stride, weight_stride, panel_stride, out_stride,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DIES: tl.constexpr, DESCRIPTORS: tl.constexpr,
-    EPILOGUE: tl.constexpr,
+    EPILOGUE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    INT8: tl.constexpr = x_scales is not None
     M = tl.load(row_count)
+    take_turn(OVERLAP)
     row_tiles, column_tiles = tl.cdiv(M, BM), tl.cdiv(N, BN)
     if tl.program_id(0) >= row_tiles * column_tiles:
         return
     m, n = _place(tl.program_id(0), row_tiles, column_tiles, DIES)
     first_row, first_column = m * BM, n * BN
+    # Rows and columns past the end repeat the last one, which spares the loop a mask.
+    rows, columns = tl.minimum(tl.arange(0, BM), M - 1 - first_row), tl.minimum(tl.arange(0, BN), N - 1 - first_column)
 
-    total = tl.zeros((BM, BN), tl.float32)
+    total = tl.zeros((BM, BN), tl.int32 if INT8 else tl.float32)
     if DESCRIPTORS:
-        for k in range(0, K, BK):
-            total = tl.dot(x.load([first_row, k]), weight.load([first_column, k]).T, total)
+        for step in range(tl.cdiv(K, BK)):
+            if INT8:
+                tile = weight.load([step, first_column, 0]).reshape(BN, BK)
+            else:
+                tile = weight.load([first_column, step * BK])
+            total = tl.dot(x.load([first_row, step * BK]), tile.T, total, out_dtype=total.dtype)
     else:
-        # Rows and columns past the end repeat the last one, which spares the loop a mask.
         x += first_row.to(tl.int64) * x_stride
         weight += first_column.to(tl.int64) * weight_stride
-        x_tile = tl.minimum(tl.arange(0, BM), M - 1 - first_row)[:, None] * x_stride + tl.arange(0, BK)[None, :]
-        weight_tile = tl.minimum(tl.arange(0, BN), N - 1 - first_column)[None, :] * weight_stride
-        weight_tile += tl.arange(0, BK)[:, None]
-        for k in range(0, K, BK):
-            total = tl.dot(tl.load(x + k + x_tile), tl.load(weight + k + weight_tile), total)
+        x_tile = rows[:, None] * x_stride + tl.arange(0, BK)[None, :]
+        weight_tile = columns[None, :] * weight_stride + tl.arange(0, BK)[:, None]
+        for step in range(tl.cdiv(K, BK)):
+            tile = tl.load(weight + step * (panel_stride if INT8 else BK) + weight_tile)
+            total = tl.dot(tl.load(x + step * BK + x_tile), tile, total, out_dtype=total.dtype)
 
+    sums = total.to(tl.float32)
+    if INT8:
+        sums *= tl.load(x_scales + first_row + rows)[:, None]
+        sums *= tl.load(weight_scales + first_column + columns)[None, :]
     out += first_row.to(tl.int64) * out_stride
     if EPILOGUE == "swiglu":
-        gate, up = tl.split(tl.reshape(total, (BM, BN // 2, 2)))
+        gate, up = tl.split(tl.reshape(sums, (BM, BN // 2, 2)))
         _write(out, out_stride, gate * tl.sigmoid(gate) * up, None, M - first_row, n * (BN // 2), N // 16 * 8, EPILOGUE)
     else:  # in halves, so that the residual's tile fits in registers beside the sums
-        left, right = tl.split(tl.permute(tl.reshape(total, (BM, 2, BN // 2)), (0, 2, 1)))
+        left, right = tl.split(tl.permute(tl.reshape(sums, (BM, 2, BN // 2)), (0, 2, 1)))
         _write(out, out_stride, left, bias, M - first_row, first_column, N, EPILOGUE)
         _write(out, out_stride, right, bias, M - first_row, first_column + BN // 2, N, EPILOGUE)
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..kernels_torch.tables import Rows
+from .overlap import take_turn
 from .tiles import Launch
 
 
@@ -35,10 +36,11 @@ def gated_norm(x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Ten
 
 
 @triton.jit
-def _norm(x, gain, bias, out, row_count, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _norm(x, gain, bias, out, row_count, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
     """A layer norm if there is a bias, and otherwise an RMS norm."""
-    row = tl.program_id(0).to(tl.int64)
-    if row >= tl.load(row_count):
+    row, count = tl.program_id(0).to(tl.int64), tl.load(row_count)
+    take_turn(OVERLAP)
+    if row >= count:
         return
     columns = tl.arange(0, BLOCK)
     live = columns < WIDTH
@@ -53,15 +55,24 @@ def _norm(x, gain, bias, out, row_count, eps, WIDTH: tl.constexpr, BLOCK: tl.con
 
 @triton.jit
 def _gated_norm(
-    x, gate, gain, out, row_count, eps, gate_stride, HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr
-):
-    row = tl.program_id(0).to(tl.int64)
-    if row >= tl.load(row_count):
+    x, gate, gain, out, row_count, eps, gate_stride,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row, count = tl.program_id(0).to(tl.int64), tl.load(row_count)
+    take_turn(OVERLAP)
+    if row >= count:
         return
+    values = gated_row(x + row * (HEADS * DIM), gate + row * gate_stride, gain, eps, HEADS, BLOCK, DIM)
+    heads = tl.arange(0, BLOCK)[:, None]
+    tl.store(out + row * (HEADS * DIM) + (heads * DIM + tl.arange(0, DIM)[None, :]), values, heads < HEADS)
+
+
+@triton.jit
+def gated_row(x, gate, gain, eps, HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr):
+    """[BLOCK, DIM] in x's precision, with zeros past the last head."""
     heads, dims = tl.arange(0, BLOCK)[:, None], tl.arange(0, DIM)[None, :]
-    tile, live = heads * DIM + dims, heads < HEADS
-    values = tl.load(x + row * (HEADS * DIM) + tile, live, 0.0).to(tl.float32)
-    z = tl.load(gate + row * gate_stride + tile, live, 0.0).to(tl.float32)
+    values = tl.load(x + (heads * DIM + dims), heads < HEADS, 0.0).to(tl.float32)
+    z = tl.load(gate + (heads * DIM + dims), heads < HEADS, 0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / DIM + eps)
     values *= tl.load(gain + dims) * (z * tl.sigmoid(z))
-    tl.store(out + row * (HEADS * DIM) + tile, values.to(out.dtype.element_ty), live)
+    return values.to(x.dtype.element_ty)

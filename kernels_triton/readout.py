@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..kernels_torch.tables import MAX_OPTIONS
+from .overlap import take_turn
 from .tiles import Launch
 
 PROGRAM_OPTIONS = 8
@@ -20,9 +21,20 @@ def readout(x: Tensor, weight: Tensor, options: Tensor, *, launch: Launch) -> Te
 
 
 @triton.jit
-def _readout(x, weight, out, asked, out_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OPTIONS: tl.constexpr):
+def _readout(
+    x,
+    weight,
+    out,
+    asked,
+    out_stride,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OPTIONS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
     read, begin = tl.program_id(0), tl.program_id(1) * OPTIONS
     first, count = tl.load(asked + 2 * read), tl.load(asked + 2 * read + 1)
+    take_turn(OVERLAP)
     if begin >= count:
         return
     columns = tl.arange(0, BLOCK)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..kernels_torch.rope import HeadNorm, KeyValues, Rotary
 from ..kernels_torch.tables import Slab
+from .overlap import take_turn
 from .tiles import Launch
 
 
@@ -29,10 +30,11 @@ def rope(
 def _rope(
     q, k, v, out, keys, values, query_gain, key_gain, eps, cos_table, sin_table, axes, positions, row_count,
     row_stride, head_stride,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    if row >= tl.load(row_count):
+    row, count = tl.program_id(0).to(tl.int64), tl.load(row_count)
+    take_turn(OVERLAP)
+    if row >= count:
         return
     pairs = tl.arange(0, PAIRS)[None, :]
     angles = tl.load(positions + row * 3 + tl.load(axes + pairs)) * PAIRS + pairs

@@ -7,19 +7,24 @@ from ..kernels_torch import tables
 
 CHUNK = tl.constexpr(tables.CHUNK)
 HISTORY = tl.constexpr(tables.HISTORY)
+KEPT = tl.constexpr(tables.KEPT)
 NONE = tl.constexpr(tables.NONE)
+PAGE = tl.constexpr(tables.PAGE)
 
 
 @triton.jit
-def load_span(spans, index):
-    record = spans + index * 4
+def _load_four(table, index):
+    record = table + index * 4
     return tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
+
+
+load_span = load_chunk = load_move = _load_four
 
 
 @triton.jit
-def load_chunk(chunks, index):
-    record = chunks + index * 4
-    return tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
+def slot_address(own, kept, slot, SIZE: tl.constexpr):
+    """See `Slots.at`."""
+    return tl.where(slot >= KEPT, kept + (slot - KEPT).to(tl.int64) * SIZE, own + slot.to(tl.int64) * SIZE)
 
 
 @triton.jit

@@ -1,9 +1,11 @@
 """Launch shapes for the Triton kernels. Each platform has a table of them. This module imports no Triton."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from math import ceil, floor, inf
+
+from ..kernels_torch.int8 import PANEL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,10 +13,12 @@ class Launch:
     warps: int
     stages: int = 1
     backend: Mapping[str, int] = field(default_factory=dict)  # options that only one Triton backend knows
+    overlap: bool = False  # start while the kernel before is ending (programmatic dependent launch)
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages, **self.backend}
+        early = {"launch_pdl": True} if self.overlap else {}
+        return {"num_warps": self.warps, "num_stages": self.stages, "OVERLAP": self.overlap, **early, **self.backend}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,11 @@ class GemmTile(Launch):
     depth: int = 64
     cost: float  # microseconds for one tile, for each 1,024 of the operands' depth
     adding: float = 1.0  # the factor on that when the result is added to the residual
+
+
+def at_panel_depth(tiles: tuple[GemmTile, ...]) -> tuple[GemmTile, ...]:
+    """bf16 tiles of half a panel's depth, made over for int8. They hold the same bytes, and take half the time."""
+    return tuple(replace(tile, depth=PANEL, cost=tile.cost / 2) for tile in tiles)
 
 
 Stripes = tuple[tuple[GemmTile, int], ...]  # each launch's tile, and the column at which it ends
@@ -76,7 +85,9 @@ class ScanTile(Launch):
 @dataclass(frozen=True, kw_only=True)
 class Tiles:
     gemm: GemmTiles
+    int8_gemm: GemmTiles  # each as deep as a panel
     attention: tuple[AttentionTile, ...]  # a model gets the first whose heads divide its group
     solve: Launch
     scan: ScanTile
-    rowwise: Launch  # norms, RoPE, the convolution and the readout
+    twig: ScanTile
+    rowwise: Launch  # norms, quantisation, RoPE, the convolution, copies and the readout

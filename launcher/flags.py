@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from ..engine.engine import MAX_NUM_BATCHED_TOKENS, MAX_QUESTIONS, MAX_REQUEST_TOKENS, MEDIA_WORKERS, Engine
 from ..engine.model.weights import LoadFormat
-from ..platforms import DtypeName, KernelsName, PlatformName
+from ..platforms import DtypeName, KernelsName, PlatformName, Quantization
 
 SWITCH_SECONDS = 0.0002  # by default the event loop and the device's thread wait 5 ms for the GIL after each call
 
@@ -25,8 +25,9 @@ def _flag(text: str, *names: str) -> Any:
 class EngineFlags:
     model: Annotated[str, Argument(help="A Hugging Face id, or a folder.")]
     platform: Annotated[PlatformName, _flag("auto takes a GPU if torch has one.")] = "auto"
-    kernels: Annotated[KernelsName, _flag("auto is triton on a GPU, and torch on a CPU.")] = "auto"
+    kernels: Annotated[KernelsName, _flag("auto is all that suit a GPU, and torch on a CPU.")] = "auto"
     dtype: Annotated[DtypeName, _flag("auto is bfloat16 on a GPU, and float32 on a CPU.")] = "auto"
+    quantization: Annotated[Quantization | None, _flag("Run the decoder's projections in 8 bits.")] = None
     revision: Annotated[str | None, _flag("A branch, tag or commit on the hub.")] = None
     load_format: Annotated[LoadFormat, _flag("dummy draws random weights, and downloads none.")] = "auto"
     max_questions: Annotated[int, _flag("Most questions in one request.")] = MAX_QUESTIONS
@@ -35,7 +36,9 @@ class EngineFlags:
         MAX_NUM_BATCHED_TOKENS
     )
     media_workers: Annotated[int, _flag("Threads that decode images and video.")] = MEDIA_WORKERS
+    state_cache_gib: Annotated[float | None, _flag("Memory for states of earlier requests. 0 keeps none.")] = None
     enforce_eager: Annotated[bool, _flag("Capture no graphs.", "--enforce-eager")] = False
+    deterministic: Annotated[bool, _flag("Use only kernels that give the same bits in any batch.")] = True
 
     def start(self) -> Engine:
         engine = Engine(**vars(self))

@@ -1,42 +1,71 @@
 """Where the model runs. This is the only package that asks which vendor made the device."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import torch
 
 from ..errors import StartupError, check_choice
-from . import cpu, cuda, rocm
+from . import cpu, cuda, rocm, vendor
 from .device import Device
+from .gemms import Candidate
 from .kernels import torch_kernels, triton_kernels
-from .platform import Platform
+from .platform import Platform, Quantization
+from .tuning_table import TuningTable
 
-__all__ = ["DtypeName", "KernelsName", "Platform", "PlatformName", "select_platform"]
+__all__ = ["DtypeName", "KernelsName", "Platform", "PlatformName", "Quantization", "select_platform"]
 
 PlatformName = Literal["auto", "rocm", "cuda", "cpu"]
-KernelsName = Literal["auto", "triton", "torch"]
+KernelsName = Literal["auto", "triton", "cuda", "torch"]
 DtypeName = Literal["auto", "bfloat16", "float32"]
 
 log = logging.getLogger(__name__)
 
 
-def select_platform(platform: PlatformName, kernels: KernelsName, dtype: DtypeName) -> Platform:
+def select_platform(
+    platform: PlatformName,
+    kernels: KernelsName,
+    dtype: DtypeName,
+    quantization: Quantization | None = None,
+    deterministic: bool = True,
+) -> Platform:
     check_choice("platform", platform, PlatformName)
     check_choice("kernels", kernels, KernelsName)
     check_choice("dtype", dtype, DtypeName)
+    if quantization is not None:
+        check_choice("quantization", quantization, Quantization)
     device = {"auto": _best_device, "rocm": rocm.find, "cuda": cuda.find, "cpu": cpu.find}[platform]()
     on_cpu = device.platform == "cpu"
     precision = torch.float32 if dtype == "float32" or (dtype == "auto" and on_cpu) else torch.bfloat16
     if kernels == "torch" or (kernels == "auto" and on_cpu):
-        return Platform(device, precision, torch_kernels())
+        return Platform(device, precision, torch_kernels(), quantization)
+    native = _native_gemms(device, kernels)
     if device.tiles is None or precision != torch.bfloat16:
         raise StartupError(
             f"the Triton kernels need bfloat16 on an AMD Instinct GPU, or on an NVIDIA GPU from Ampere on; this is "
             f"{str(precision).removeprefix('torch.')} on {device.name}. Pass --kernels torch for the slow reference "
             "kernels."
         )
-    return Platform(device, precision, triton_kernels(device.tiles))
+    table = TuningTable.for_device(device.name)
+    chosen = triton_kernels(device.tiles, native if deterministic else [*native, vendor.BLAS], table)
+    if not deterministic:
+        chosen = replace(chosen, attention=vendor.AttentionChoice(chosen.attention, table))
+    return Platform(device, precision, chosen, quantization)
+
+
+def _native_gemms(device: Device, kernels: KernelsName) -> Sequence[Candidate]:
+    if device.native and kernels == device.native.name:
+        return device.native.gemms()
+    if kernels not in ("auto", "triton"):
+        raise StartupError(f"the {kernels} kernels are not written for {device.name}. Leave out --kernels.")
+    try:
+        return device.native.gemms() if device.native and kernels == "auto" else ()
+    except StartupError as error:
+        log.warning("Using Triton alone: %s", error)
+        return ()
 
 
 def _best_device() -> Device:

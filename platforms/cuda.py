@@ -1,10 +1,14 @@
 """NVIDIA GPUs, from Ampere on."""
 
+from functools import partial
+
 import torch
 
 from ..errors import StartupError
-from ..kernels_triton.tiles import AttentionTile, GemmTile, GemmTiles, Launch, ScanTile, Tiles
-from .device import Device
+from ..kernels_torch.int8 import PANEL
+from ..kernels_triton.tiles import AttentionTile, GemmTile, GemmTiles, Launch, ScanTile, Tiles, at_panel_depth
+from .device import Device, Native
+from .gemms import Candidate
 
 AMPERE, HOPPER = 8, 9  # major compute capabilities
 
@@ -26,28 +30,69 @@ def find() -> Device:
         )
     place = torch.device("cuda", torch.cuda.current_device())
     gpu = torch.cuda.get_device_properties(place)
-    tiles = hopper_tiles if gpu.major == HOPPER else portable_tiles
-    return Device("cuda", gpu.name, place, tiles(gpu.multi_processor_count) if gpu.major >= AMPERE else None)
+    if gpu.major == HOPPER:
+        return Device(
+            "cuda", gpu.name, place, hopper_tiles(gpu.multi_processor_count), native=Native("cuda", hopper_gemms)
+        )
+    return Device("cuda", gpu.name, place, portable_tiles(gpu.multi_processor_count) if gpu.major >= AMPERE else None)
+
+
+def hopper_gemms() -> list[Candidate]:
+    try:
+        from ..kernels_cuda import compiler
+        from ..kernels_cuda.gemm import Int8Gemm, Tile
+
+        compiler.version()
+    except (ImportError, RuntimeError) as error:
+        raise StartupError(
+            f"the CUDA kernels need NVRTC, which does not load ({error}). Install oneread[cuda]."
+        ) from error
+    tiles = [
+        *(Tile(64, columns) for columns in (96, 128, 144)),
+        *(Tile(rows, columns, sharers=2) for rows in (128, 192, 256) for columns in (112, 128, 144)),
+        *(Tile(256, columns, sharers=2) for columns in (80, 160, 176, 192)),
+        *(
+            Tile(rows, columns, sharers=2)
+            for rows, columns in ((128, 256), (192, 160), (192, 256), (320, 128), (384, 128))
+        ),
+        *(Tile(rows, 128) for rows in (128, 256)),
+        Tile(256, 192),
+        *(Tile(rows, 128, split=3) for rows in (64, 128, 192, 256, 320, 384)),
+        *(Tile(rows, 80, split=2) for rows in (64, 128, 192, 256)),
+        *(Tile(rows, 160, split=2) for rows in (128, 192, 256)),
+        *(Tile(256, columns, split=4) for columns in (160, 176)),
+    ]
+    return [Candidate("cuda", gemm.tile.name, "int8", gemm, gemm.suits, gemm.cubin) for gemm in map(Int8Gemm, tiles)]
 
 
 def hopper_tiles(processors: int) -> Tiles:
     """The costs were timed on an H200, at the 27B's shapes."""
+    tile = partial(GemmTile, overlap=True)
     gemm = (
-        GemmTile(rows=128, columns=256, warps=8, stages=4, cost=11.4, adding=1.13),
-        GemmTile(rows=256, columns=128, warps=8, stages=4, cost=11.7, adding=0.92),
-        GemmTile(rows=128, columns=128, warps=4, stages=6, cost=6.5, adding=0.95),
-        GemmTile(rows=64, columns=128, depth=128, warps=4, stages=4, cost=4.3),
-        GemmTile(rows=64, columns=64, depth=128, warps=4, stages=4, cost=3.6),
+        tile(rows=128, columns=256, warps=8, stages=4, cost=11.4, adding=1.13),
+        tile(rows=256, columns=128, warps=8, stages=4, cost=11.7, adding=0.92),
+        tile(rows=128, columns=128, warps=4, stages=6, cost=6.5, adding=0.95),
+        tile(rows=64, columns=128, depth=128, warps=4, stages=4, cost=4.3),
+        tile(rows=64, columns=64, depth=128, warps=4, stages=4, cost=3.6),
+        tile(rows=64, columns=16, depth=256, warps=4, stages=5, cost=1.6),  # for DeltaNet's few gates
+    )
+    int8_gemm = (
+        tile(rows=256, columns=128, depth=PANEL, warps=8, stages=4, cost=6.2),
+        tile(rows=128, columns=128, depth=PANEL, warps=4, stages=6, cost=3.7),
+        tile(rows=64, columns=128, depth=PANEL, warps=4, stages=8, cost=2.4),
+        tile(rows=64, columns=64, depth=PANEL, warps=4, stages=8, cost=1.8),
     )
     return Tiles(
         gemm=GemmTiles(candidates=gemm, processors=processors, descriptors=True, second_launch=5),
+        int8_gemm=GemmTiles(candidates=int8_gemm, processors=processors, descriptors=True, second_launch=5),
         attention=(
-            AttentionTile(keys=64, heads=2, warps=8, stages=2, descriptors=True),
-            AttentionTile(keys=64, warps=4, stages=3, descriptors=True),
+            AttentionTile(keys=64, heads=2, warps=8, stages=2, descriptors=True, overlap=True),
+            AttentionTile(keys=64, warps=4, stages=3, descriptors=True, overlap=True),
         ),
-        solve=Launch(warps=4),
-        scan=ScanTile(values=64, warps=4, parent_stages=2),
-        rowwise=Launch(warps=4),
+        solve=Launch(warps=4, overlap=True),
+        scan=ScanTile(values=64, warps=4, parent_stages=2, overlap=True),
+        twig=ScanTile(values=64, warps=4, overlap=True),
+        rowwise=Launch(warps=4, overlap=True),
     )
 
 
@@ -60,8 +105,10 @@ def portable_tiles(processors: int) -> Tiles:
     )
     return Tiles(
         gemm=GemmTiles(candidates=gemm, processors=processors),
+        int8_gemm=GemmTiles(candidates=at_panel_depth(gemm), processors=processors),
         attention=(AttentionTile(keys=32, warps=8),),
         solve=Launch(warps=4),
         scan=ScanTile(values=64, warps=4),  # 32 values fault on an H200 with Triton 3.6
+        twig=ScanTile(values=64, warps=4),
         rowwise=Launch(warps=4),
     )

@@ -1,10 +1,20 @@
 """What a vendor's module reports about the device it found."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from ..kernels_triton.tiles import Tiles
+from .gemms import Candidate
+
+
+@dataclass(frozen=True)
+class Native:
+    """Hand-written kernels for one kind of GPU."""
+
+    name: str  # as --kernels gives it
+    gemms: Callable[[], Sequence[Candidate]]  # raises StartupError if what compiles them is missing
 
 
 @dataclass(frozen=True)
@@ -14,3 +24,4 @@ class Device:
     place: torch.device
     tiles: Tiles | None = None  # None where the Triton kernels do not run
     crowded_stride: int | None = None  # rows a multiple of this many bytes apart fall on one memory channel
+    native: Native | None = None

@@ -1,52 +1,58 @@
 """Which function serves each op. `kernels_torch` defines what the ops compute."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..errors import StartupError
-from ..kernels_torch import attention, conv, delta_rule, linear, norm, readout, rope
+from ..kernels_torch import attention, conv, delta_rule, int8, linear, norm, pages, readout, rope
+from ..kernels_torch.attention import Attention
 from ..kernels_torch.delta_rule import Gates
+from ..kernels_torch.int8 import Int8Rows
+from ..kernels_torch.linear import Gemm
 from ..kernels_torch.rope import HeadNorm, KeyValues, Rotary
+from ..kernels_torch.slots import Slots
 from ..kernels_torch.tables import Rows, Slab
 from ..kernels_triton.tiles import Tiles
+from .gemms import Candidate, Gemms
+from .tuning_table import TuningTable
 
 
 @dataclass(frozen=True)
 class Kernels:
-    linear: Callable[[Tensor, Tensor, Tensor | None, Rows[Tensor]], Tensor]
-    linear_add: Callable[[Tensor, Tensor, Tensor | None, Tensor, Rows[Tensor]], None]
-    linear_swiglu: Callable[[Tensor, Tensor, Rows[Tensor]], Tensor]
-    linear_gelu: Callable[[Tensor, Tensor, Tensor | None, bool, Rows[Tensor]], Tensor]
+    linear: Gemm
     layer_norm: Callable[[Tensor, Tensor, Tensor, float, torch.dtype, Rows[Tensor]], Tensor]
     rms_norm: Callable[[Tensor, Tensor, float, torch.dtype, Rows[Tensor]], Tensor]
     gated_norm: Callable[[Tensor, Tensor, Tensor, float, Rows[Tensor]], Tensor]
+    quantise: Callable[[Tensor, Rows[Tensor]], Int8Rows]
+    rms_norm_int8: Callable[[Tensor, Tensor, float, torch.dtype, bool, Rows[Tensor]], Int8Rows]
+    gated_norm_int8: Callable[[Tensor, Tensor, Tensor, float, Rows[Tensor]], Int8Rows]
     rope: Callable[[Tensor, Tensor, Tensor, HeadNorm | None, Rotary, KeyValues, Slab[Tensor]], Tensor]
-    attention: Callable[[Tensor, KeyValues, Tensor | None, float, Tensor, Rows[Tensor]], Tensor]
-    conv: Callable[[Tensor, Tensor, Tensor, int, Slab[Tensor]], Tensor]
-    delta_rule: Callable[[Tensor, Tensor, Tensor, Gates, Tensor, Slab[Tensor]], Tensor]
+    move_pages: Callable[[KeyValues, KeyValues, Tensor], None]
+    attention: Attention
+    conv: Callable[[Tensor, Slots, Tensor, int, Slab[Tensor]], Tensor]
+    delta_rule: Callable[[Tensor, Tensor, Tensor, Gates, Slots, Slab[Tensor]], Tensor]
     readout: Callable[[Tensor, Tensor, Tensor], Tensor]
 
     def sources(self) -> dict[str, str]:
-        """Each op's kernel set, such as {"linear": "triton"}, read off the function that will run."""
-        bound = {op.name: getattr(self, op.name) for op in fields(self)}
-        modules = {name: getattr(kernel, "func", kernel).__module__ for name, kernel in bound.items()}
-        return {name: module.split(".")[-2].removeprefix("kernels_") for name, module in modules.items()}
+        """Each op's kernel set, such as {"conv": "triton"}, read off the function that will run."""
+        return {op.name: _source(getattr(self, op.name)) for op in fields(self)}
 
 
 def torch_kernels() -> Kernels:
     return Kernels(
         linear=linear.linear,
-        linear_add=linear.linear_add,
-        linear_swiglu=linear.linear_swiglu,
-        linear_gelu=linear.linear_gelu,
         layer_norm=norm.layer_norm,
         rms_norm=norm.rms_norm,
         gated_norm=norm.gated_norm,
+        quantise=int8.quantise,
+        rms_norm_int8=int8.rms_norm_int8,
+        gated_norm_int8=int8.gated_norm_int8,
         rope=rope.rope,
+        move_pages=pages.move_pages,
         attention=attention.attention,
         conv=conv.conv,
         delta_rule=delta_rule.delta_rule,
@@ -54,25 +60,36 @@ def torch_kernels() -> Kernels:
     )
 
 
-def triton_kernels(tiles: Tiles) -> Kernels:
+def triton_kernels(tiles: Tiles, more_gemms: Sequence[Candidate] = (), table: TuningTable | None = None) -> Kernels:
     try:  # imported here, so that the CPU path runs where Triton does not install
-        from ..kernels_triton import attention, conv, delta_rule, linear, norm, readout, rope
+        from ..kernels_triton import attention, conv, delta_rule, int8, linear, norm, pages, readout, rope
     except ImportError as error:
         raise StartupError(
             f"the Triton kernels cannot be imported ({error}). Install the triton package that goes with this build "
             "of torch, or pass --kernels torch for the slow reference kernels."
         ) from error
+    gemms = []
+    for precision, choices in (("bf16", tiles.gemm), ("int8", tiles.int8_gemm)):
+        single = {f"{tile.rows}x{tile.columns}": replace(choices, candidates=(tile,)) for tile in choices.candidates}
+        for name, each in ({"by estimate": choices} | single).items():
+            gemms.append(Candidate("triton", name, precision, partial(linear.linear, tiles=each)))
     return Kernels(
-        linear=partial(linear.linear, tiles=tiles.gemm),
-        linear_add=partial(linear.linear_add, tiles=tiles.gemm),
-        linear_swiglu=partial(linear.linear_swiglu, tiles=tiles.gemm),
-        linear_gelu=partial(linear.linear_gelu, tiles=tiles.gemm),
+        linear=Gemms([*gemms, *more_gemms], table or TuningTable(device="")),
         layer_norm=partial(norm.layer_norm, launch=tiles.rowwise),
         rms_norm=partial(norm.rms_norm, launch=tiles.rowwise),
         gated_norm=partial(norm.gated_norm, launch=tiles.rowwise),
+        quantise=partial(int8.quantise, launch=tiles.rowwise),
+        rms_norm_int8=partial(int8.rms_norm_int8, launch=tiles.rowwise),
+        gated_norm_int8=partial(int8.gated_norm_int8, launch=tiles.rowwise),
         rope=partial(rope.rope, launch=tiles.rowwise),
+        move_pages=partial(pages.move_pages, launch=tiles.rowwise),
         attention=partial(attention.attention, tiles=tiles.attention),
         conv=partial(conv.conv, launch=tiles.rowwise),
-        delta_rule=partial(delta_rule.delta_rule, solve=tiles.solve, scan=tiles.scan),
+        delta_rule=partial(delta_rule.delta_rule, solve=tiles.solve, scan=tiles.scan, twig=tiles.twig),
         readout=partial(readout.readout, launch=tiles.rowwise),
     )
+
+
+def _source(kernel: Callable[..., object]) -> str:
+    module: str = getattr(kernel, "func", kernel).__module__
+    return getattr(kernel, "source", None) or module.split(".")[-2].removeprefix("kernels_")

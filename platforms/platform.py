@@ -1,15 +1,19 @@
 """A device, a precision and a set of kernels: all that the model knows about where it runs."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import psutil
 import torch
 from torch import Tensor
 
 from ..errors import StartupError
+from ..kernels_torch.int8 import Int8Weight
 from .device import Device
 from .kernels import Kernels
+
+Quantization = Literal["int8"]
 
 ROW_PADDING = 64  # elements; keeps rows aligned for 16-byte loads
 
@@ -19,6 +23,7 @@ class Platform:
     device: Device
     dtype: torch.dtype
     kernels: Kernels
+    quantization: Quantization | None = None  # of the decoder's projections
 
     @property
     def is_gpu(self) -> bool:
@@ -36,13 +41,20 @@ class Platform:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device.place)[0]
 
+    def empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device.place)
+
     def pack(self, weight: Tensor) -> Tensor:
         """A linear layer's [out, in] weight, laid out as this platform's GEMMs want it."""
         rows, columns = weight.shape
         crowded = self.device.crowded_stride
         padding = ROW_PADDING if crowded and columns * self.dtype.itemsize % crowded == 0 else 0
-        packed = torch.empty(rows, columns + padding, dtype=self.dtype, device=self.device.place)
-        return packed[:, :columns].copy_(weight)
+        return self.empty(rows, columns + padding)[:, :columns].copy_(weight)
+
+    def pack_int8(self, weight: Tensor) -> Int8Weight:
+        """Compiled kernels get each panel in one piece, so a tile is one run of memory. torch wants whole rows."""
+        packed = Int8Weight.of(weight.to(self.device.place))
+        return replace(packed, panels=packed.panels.contiguous()) if self.compiled else packed
 
     def check_shapes(self, widths: Iterable[int], head_sizes: Iterable[int]) -> None:
         """Refuse a model whose projection inputs or heads do not divide into these kernels' tiles."""

@@ -5,7 +5,7 @@ from types import MappingProxyType
 import torch
 
 from ..errors import StartupError
-from ..kernels_triton.tiles import AttentionTile, GemmTile, GemmTiles, Launch, ScanTile, Tiles
+from ..kernels_triton.tiles import AttentionTile, GemmTile, GemmTiles, Launch, ScanTile, Tiles, at_panel_depth
 from .device import Device
 
 # One matrix instruction and one packing for every tile, so that all of them sum in the same order.
@@ -42,10 +42,13 @@ def tiles(processors: int) -> Tiles:
         GemmTile(rows=64, columns=128, warps=4, stages=2, backend=MFMA, cost=2.8),
         GemmTile(rows=64, columns=64, warps=4, stages=2, backend=MFMA, cost=1.8),
     )
+    dies = max(1, processors // CUS_PER_DIE)
     return Tiles(
-        gemm=GemmTiles(candidates=gemm, processors=processors, dies=max(1, processors // CUS_PER_DIE)),
+        gemm=GemmTiles(candidates=gemm, processors=processors, dies=dies),
+        int8_gemm=GemmTiles(candidates=at_panel_depth(gemm), processors=processors, dies=dies),
         attention=(AttentionTile(keys=32, warps=4, backend=MFMA),),
         solve=Launch(warps=4, backend=MFMA),
         scan=ScanTile(values=32, warps=4, backend=MFMA),
-        rowwise=Launch(warps=4),
+        twig=ScanTile(values=64, warps=4, backend=MFMA),
+        rowwise=Launch(warps=4, backend=MFMA),
     )

@@ -36,15 +36,17 @@ class Layer:
         """Update each slab's hidden state in place. With `reads_only`, cut it down to the rows that are read."""
         memory, projected = self.mixer.allocate(batch), deque[Any]()
         for h, slab in zip(hidden, batch.slabs, strict=True):
-            projected.append(self.mixer.project(self.mixer_norm(h, slab.rows), memory, slab))
+            x = self.mixer_norm.for_projection(h, slab.rows, keep=self.mixer.needs_unquantised_input)
+            projected.append(self.mixer.project(x, memory, slab))
             yield
+        self.mixer.exchange(memory, batch)
         for index, slab in enumerate(batch.slabs):
             h, mixed, rows = hidden[index], self.mixer.mix(projected.popleft(), memory, slab), slab.rows
             if reads_only:
                 h, mixed, rows = h.index_select(0, slab.read_rows), mixed.index_select(0, slab.read_rows), slab.reads
                 hidden[index] = h
             self.mixer.out.add_to(h, mixed, rows)
-            self.mlp.add_to(h, self.mlp_norm(h, rows), rows)
+            self.mlp.add_to(h, self.mlp_norm.for_projection(h, rows), rows)
             yield
 
 
@@ -58,11 +60,19 @@ class Decoder:
         ]
         self.norm = RMSNorm(weights("norm.weight"), config, platform)
         self.readout, self.kernels = readout.float(), platform.kernels
+        self.bytes_per_slot = sum(layer.mixer.bytes_per_slot for layer in self.layers)
+        self.bytes_per_page = sum(layer.mixer.bytes_per_page for layer in self.layers)
+        self.reserve(slots=0, pages=0)
 
     @property
     def bytes_per_row(self) -> int:
         """What a pass holds for each of its rows at once: the fp32 hidden state, and one layer's projections."""
         return 4 * self.embedding.shape[1] + max(layer.mixer.bytes_per_row for layer in self.layers)
+
+    def reserve(self, slots: int, pages: int) -> None:
+        """Allocate the state cache: slots for what DeltaNet hands on, and pages of keys and values."""
+        for layer in self.layers:
+            layer.mixer.reserve(slots, pages)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding.index_select(0, tokens).float()

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ...kernels_torch.int8 import Int8Rows
+from ...kernels_torch.linear import Activation, Epilogue, Weight
 from ...kernels_torch.tables import Rows
 from ...platforms import Platform
 from .config import DecoderConfig
@@ -15,20 +17,38 @@ def norm_gain(weight: Tensor, config: DecoderConfig) -> Tensor:
 
 class Linear:
     def __init__(self, weight: Tensor, platform: Platform, bias: Tensor | None = None) -> None:
-        self.weight, self.kernels = platform.pack(weight), platform.kernels
-        self.bias = None if bias is None else bias.float()
+        self.platform, (self.outputs, self.inputs) = platform, weight.shape
+        self.weight, self.bias = self._packed(weight), None if bias is None else bias.float()
 
-    def __call__(self, x: Tensor, rows: Rows[Tensor]) -> Tensor:
-        return self.kernels.linear(x, self.weight, self.bias, rows)
+    def __call__(self, x: Activation, rows: Rows[Tensor], epilogue: Epilogue = "store") -> Tensor:
+        out = self.platform.empty(len(x), self.outputs // 2 if epilogue == "swiglu" else self.outputs)
+        self.platform.kernels.linear(self._operand(x, rows), self.weight, self.bias, out, epilogue, rows)
+        return out
 
-    def add_to(self, residual: Tensor, x: Tensor, rows: Rows[Tensor]) -> None:
-        self.kernels.linear_add(x, self.weight, self.bias, residual, rows)
+    def add_to(self, residual: Tensor, x: Activation, rows: Rows[Tensor]) -> None:
+        self.platform.kernels.linear(self._operand(x, rows), self.weight, self.bias, residual, "add", rows)
 
-    def swiglu(self, x: Tensor, rows: Rows[Tensor]) -> Tensor:
-        return self.kernels.linear_swiglu(x, self.weight, rows)
+    def _packed(self, weight: Tensor) -> Weight:
+        return self.platform.pack(weight)
 
-    def gelu(self, x: Tensor, rows: Rows[Tensor], exact: bool) -> Tensor:
-        return self.kernels.linear_gelu(x, self.weight, self.bias, exact, rows)
+    def _operand(self, x: Activation, rows: Rows[Tensor]) -> Activation:
+        plain = x.source if isinstance(x, Int8Rows) else x
+        assert plain is not None, "the norm before must keep its rows"
+        return plain
+
+
+class Int8Linear(Linear):
+    def _packed(self, weight: Tensor) -> Weight:
+        return self.platform.pack_int8(weight)
+
+    def _operand(self, x: Activation, rows: Rows[Tensor]) -> Activation:
+        """A norm quantises its own output. Attention and SwiGLU cannot: no program of theirs sees a whole row."""
+        return x if isinstance(x, Int8Rows) else self.platform.kernels.quantise(x, rows)
+
+
+def projection(weight: Tensor, platform: Platform) -> Linear:
+    """One of the decoder's large matrices, which alone are quantised."""
+    return (Int8Linear if platform.quantization else Linear)(weight, platform)
 
 
 class RMSNorm:
@@ -40,12 +60,18 @@ class RMSNorm:
     def __call__(self, x: Tensor, rows: Rows[Tensor]) -> Tensor:
         return self.platform.kernels.rms_norm(x, self.gain, self.eps, self.platform.dtype, rows)
 
+    def for_projection(self, x: Tensor, rows: Rows[Tensor], keep: bool = False) -> Activation:
+        """With `keep`, a `Linear` in full precision can read the result too."""
+        if not self.platform.quantization:
+            return self(x, rows)
+        return self.platform.kernels.rms_norm_int8(x, self.gain, self.eps, self.platform.dtype, keep, rows)
+
 
 class MLP:
     def __init__(self, weights: Weights, platform: Platform) -> None:
         alternating = torch.stack([weights("gate_proj.weight"), weights("up_proj.weight")], 1).flatten(0, 1)
-        self.gate_up = Linear(alternating, platform)
-        self.down = Linear(weights("down_proj.weight"), platform)
+        self.gate_up = projection(alternating, platform)
+        self.down = projection(weights("down_proj.weight"), platform)
 
-    def add_to(self, residual: Tensor, x: Tensor, rows: Rows[Tensor]) -> None:
-        self.down.add_to(residual, self.gate_up.swiglu(x, rows), rows)
+    def add_to(self, residual: Tensor, x: Activation, rows: Rows[Tensor]) -> None:
+        self.down.add_to(residual, self.gate_up(x, rows, "swiglu"), rows)

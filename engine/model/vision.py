@@ -56,7 +56,7 @@ class Block:
         q, k, v = self.qkv(self.norm1(h, rows), rows).unflatten(1, (3, self.heads, -1)).unbind(1)
         q = self.kernels.rope(q, k, v, None, self.rotary, memory, slab)
         self.out.add_to(h, self.kernels.attention(q, memory, None, self.scale, batch.spans, rows).flatten(1), rows)
-        self.down.add_to(h, self.up.gelu(self.norm2(h, rows), rows, exact=False), rows)
+        self.down.add_to(h, self.up(self.norm2(h, rows), rows, "gelu_tanh"), rows)
 
 
 class VisionTower:
@@ -77,7 +77,7 @@ class VisionTower:
         """`pictures` are uint8 frames, whose patches are the rows of the one slab. The result has a row per token."""
         config, rows = self.config, batch.slabs[0].rows
         h = self.places.new_empty(batch.row_capacity, config.hidden_size)
-        x = h.new_empty(batch.row_capacity, self.patch_embedding.weight.shape[1], dtype=self.platform.dtype)
+        x = self.platform.empty(batch.row_capacity, self.patch_embedding.inputs)
         end = 0
         for frames in pictures:
             grid = frames.shape[1] // config.patch_size, frames.shape[2] // config.patch_size
@@ -93,7 +93,7 @@ class VisionTower:
 
         tokens = Rows(rows.count // GROUP, rows.chunks // GROUP)
         merged = self.norm(h, rows).view(-1, GROUP * config.hidden_size)
-        return self.project(self.merge.gelu(merged, tokens, exact=True), tokens)
+        return self.project(self.merge(merged, tokens, "gelu_erf"), tokens)
 
 
 def _padded(tensor: Tensor, dim: int, size: int, padded_size: int) -> Tensor:

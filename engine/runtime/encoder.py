@@ -68,8 +68,7 @@ def _batches(pictures: Sequence[Picture]) -> Iterator[list[Picture]]:
     batch: list[Picture] = []
     used = Size()
     for picture in pictures:
-        patches = len(picture) * MERGE**2
-        size = Size(patches, -(-patches // CHUNK))
+        size = Size.of(len(picture) * MERGE**2)
         if not used.plus(size).fits(CAPACITY):
             yield batch
             batch, used = [], Size()

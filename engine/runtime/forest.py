@@ -1,5 +1,6 @@
 """Segments: the one form that every request takes."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,6 +31,11 @@ class Size(NamedTuple):
     chunks: int = 0
     reads: int = 0
 
+    @classmethod
+    def of(cls, rows: int, reads: int = 0) -> "Size":
+        """Of one segment."""
+        return cls(rows, -(-rows // CHUNK), reads)
+
     def plus(self, other: "Size") -> "Size":
         return Size(self.rows + other.rows, self.chunks + other.chunks, self.reads + other.reads)
 
@@ -51,10 +57,19 @@ class Segment:
     @cached_property
     def size(self) -> Size:
         """Of the whole tree."""
-        size = Size(len(self.tokens), -(-len(self.tokens) // CHUNK), len(self.reads))
-        for child in self.children:
-            size = size.plus(child.size)
-        return size
+        return Size.of(len(self.tokens), len(self.reads)).plus(self.size_below)
+
+    @cached_property
+    def size_below(self) -> Size:
+        return Size(*map(sum, zip(*(child.size for child in self.children), strict=True)))
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Of all that decides what a root hands to its children. Its pictures must have been decoded."""
+        pictures = [(offset, picture.digest) for offset, picture in self.pictures]
+        content = hashlib.sha256(repr((len(self.tokens), self.causal, pictures)).encode())
+        content.update(self.tokens.tobytes() + self.positions.tobytes())
+        return content.digest()
 
 
 def text_positions(first: int, count: int) -> Ints:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ...kernels_torch.tables import HISTORY, LEVELS, Batch, Chunk, Rows, Run, Slab, Span
+from ...kernels_torch.tables import HISTORY, LEVELS, PAGE, Batch, Chunk, Earlier, Move, Rows, Run, Slab, Span
 from .forest import Size
 
 ALIGNMENT = 4  # ints. Triton would compile a kernel anew for a pointer that is not 16-byte aligned.
@@ -17,10 +17,16 @@ class Layout:
     buckets: tuple[Size, ...]  # each slab's capacity
     first_rows: tuple[int, ...]
     slots: int
+    pages: int  # that the pass can move to or from the state cache
+
+    @property
+    def own_rows(self) -> int:
+        """Rows from the state cache follow these."""
+        return self.first_rows[-1] + self.buckets[-1].rows
 
     @property
     def length(self) -> int:
-        shapes = [self._span_shape, *(shape for bucket in self.buckets for shape in _slab_shapes(bucket).values())]
+        shapes = [*self._pass_shapes, *(shape for bucket in self.buckets for shape in _slab_shapes(bucket).values())]
         return sum(map(_padded, shapes))
 
     def view(self, flat: Any) -> Batch[Any]:
@@ -32,18 +38,18 @@ class Layout:
             start, cursor = cursor, cursor + _padded(shape)
             return flat[start : start + math.prod(shape)].reshape(shape)
 
-        spans, slabs, edges = take(self._span_shape), [], 0
+        (spans, moves), slabs = map(take, self._pass_shapes), []
         for bucket, first_row in zip(self.buckets, self.first_rows, strict=True):
             tables = {name: take(shape) for name, shape in _slab_shapes(bucket).items()}
             rows = Rows(tables.pop("row_count"), tables.pop("chunks"))
             reads = Rows(tables.pop("read_count"), tables.pop("read_chunks"))
-            slabs.append(Slab(first_row=first_row, first_edge=edges, rows=rows, reads=reads, **tables))
-            edges += bucket.chunks * HISTORY
-        return Batch(slabs, spans, self.first_rows[-1] + self.buckets[-1].rows, edges, self.slots)
+            slabs.append(Slab(first_row=first_row, rows=rows, reads=reads, **tables))
+        return Batch(slabs, spans, moves, self.own_rows + self.pages * PAGE, self.slots)
 
     @property
-    def _span_shape(self) -> tuple[int, ...]:
-        return sum(bucket.chunks for bucket in self.buckets), len(Span._fields)
+    def _pass_shapes(self) -> list[tuple[int, ...]]:
+        segments = 2 * sum(bucket.chunks for bucket in self.buckets)  # each chunk may have a cached parent
+        return [(segments, len(Span._fields)), (self.pages, len(Move._fields))]
 
 
 def _slab_shapes(bucket: Size) -> dict[str, tuple[int, ...]]:
@@ -52,9 +58,10 @@ def _slab_shapes(bucket: Size) -> dict[str, tuple[int, ...]]:
         "positions": (bucket.rows, 3),
         "row_count": (1,),
         "chunks": (bucket.chunks, len(Chunk._fields)),
-        "edge_rows": (bucket.chunks * HISTORY,),
-        "history": (bucket.chunks, HISTORY),
+        "history": (bucket.chunks, HISTORY, len(Earlier._fields)),
+        "tail_slots": (bucket.chunks,),
         "runs": (LEVELS, -(-bucket.chunks // ALIGNMENT) * ALIGNMENT, len(Run._fields)),  # each level stays aligned
+        "twigs": (bucket.chunks, len(Run._fields)),
         "read_rows": (bucket.reads,),
         "read_count": (1,),
         "read_chunks": (bucket.reads, len(Chunk._fields)),

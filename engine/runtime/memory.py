@@ -1,15 +1,29 @@
-"""Whether a forest will fit on the device, judged before it starts."""
+"""The device's spare memory: how much the state cache takes, and whether a forest will fit in the rest."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...errors import StartupError
+from ...platforms import Platform
 from ..decisions.errors import RequestError
 from .forest import Segment, pictures_in
 from .runner import Runner
 
 MAX_TREE_TOKENS = 262_144  # a tree's activations are all on the device at once
-ALLOWANCE = 1.25  # for tables, DeltaNet's edges and states, and gaps between allocations
+ALLOWANCE = 1.25  # for tables, DeltaNet's slots, and gaps between allocations
 WORKING_SLABS = 3  # the intermediate values of the slab in hand, and of a short pass that cuts in
+CACHE_SHARE, LARGEST_DEFAULT_CACHE = 1 / 8, 8 * 2**30  # of the memory that the weights leave free; bytes
+
+
+def cache_size(asked: int | None, platform: Platform) -> int:
+    free = platform.free_memory()
+    if asked is None:
+        return min(int(free * CACHE_SHARE), LARGEST_DEFAULT_CACHE)
+    if asked > free:
+        raise StartupError(
+            f"a state cache of {asked / 2**30:.1f} GiB does not fit in the {free / 2**30:.1f} GiB left free"
+        )
+    return asked
 
 
 @dataclass(frozen=True)

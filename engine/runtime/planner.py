@@ -6,15 +6,30 @@ rows however the pass is cut, and whatever else is in it.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
 
-from ...kernels_torch.tables import CHUNK, HISTORY, LEVELS, NONE, Batch, Chunk, Run, Slab, Span
+from ...kernels_torch.tables import (
+    CHUNK,
+    HISTORY,
+    KEPT,
+    LEVELS,
+    NONE,
+    PAGE,
+    Batch,
+    Chunk,
+    Earlier,
+    Move,
+    Run,
+    Slab,
+    Span,
+)
 from ..media.picture import Picture
 from .forest import Ints, Logits, Read, Segment, Size, walk
 from .layout import Layout
+from .state_cache import Reuse
 
 
 class Inset(NamedTuple):
@@ -55,6 +70,11 @@ class _Piece:
     def passes_state_on(self) -> bool:
         return self.end < len(self.segment.tokens) or bool(self.segment.children)
 
+    @property
+    def is_twig(self) -> bool:
+        """Judged by the whole segment, so that no cut can change which kernel a row gets."""
+        return len(self.segment.tokens) <= CHUNK and not self.segment.children
+
 
 @dataclass
 class _Draft:
@@ -62,24 +82,30 @@ class _Draft:
     size: Size = field(default_factory=Size)
 
 
-def plan(forest: Sequence[Segment], buckets: Sequence[Size]) -> Plan:
-    drafts = _cut(forest, buckets[-1])
+def plan(forest: Sequence[Segment], buckets: Sequence[Size], reuse: Reuse | None = None, graph_pages: int = 0) -> Plan:
+    """The layout has room to move `graph_pages` pages at least, as every captured graph has."""
+    reuse = reuse or Reuse()
+    drafts = _cut(forest, reuse, buckets[-1])
     chosen = tuple(next(bucket for bucket in buckets if draft.size.fits(bucket)) for draft in drafts)
     first_rows = tuple(accumulate((draft.size.rows for draft in drafts[:-1]), initial=0))
     slots = sum(piece.passes_state_on for draft in drafts for piece in draft.pieces)
+    pages = sum(len(entry.pages) for entry in (reuse.loaded | reuse.saved).values())
     # In a lone slab at most half the chunks can be parents, so its layout depends on the bucket alone.
-    layout = Layout(chosen, first_rows, max(slots, chosen[0].chunks // 2))
+    layout = Layout(chosen, first_rows, max(slots, chosen[0].chunks // 2), max(pages, graph_pages))
     tables = np.zeros(layout.length, np.int32)
-    writer = _Writer(layout.view(tables))
+    writer = _Writer(layout.view(tables), reuse, layout.own_rows)
     options = [writer.write(slab, draft.pieces) for slab, draft in zip(writer.batch.slabs, drafts, strict=True)]
     return Plan(layout, tables, options, [list(_insets(draft.pieces)) for draft in drafts])
 
 
-def _cut(forest: Sequence[Segment], capacity: Size) -> list[_Draft]:
+def _cut(forest: Sequence[Segment], reuse: Reuse, capacity: Size) -> list[_Draft]:
     """Fill each slab with whole chunks, until it is full or a child would need one scan too many."""
     drafts = [_Draft()]
     levels: dict[Segment | None, int] = {}  # of the segments in the open slab
     for segment, parent in walk(forest):
+        if reuse.skips(segment):
+            continue
+        parent = parent and reuse.twins.get(parent, parent)
         for begin in range(0, len(segment.tokens), CHUNK):
             end = min(begin + CHUNK, len(segment.tokens))
             chunk = Size(end - begin, 1, len(_reads(segment, begin, end)))
@@ -116,55 +142,89 @@ class _Trail:
 
     span: int = NONE
     slot: int = NONE
-    edges: tuple[int, ...] = (NONE,) * HISTORY
+    history: tuple[Earlier, ...] = (Earlier(),) * HISTORY
+    slab: int = NONE  # the first row of the slab that `history` points into
+
+    def history_in(self, slab: Slab[Ints]) -> tuple[Earlier, ...]:
+        """A slab cannot read the slots that it is writing, and has no other slab's rows."""
+        if self.slab == slab.first_row or self.slot == NONE:
+            return self.history
+        return tuple(Earlier(self.slot, row) for row in range(HISTORY))
 
 
 class _Writer:
-    def __init__(self, batch: Batch[Ints]) -> None:
-        self.batch = batch
+    def __init__(self, batch: Batch[Ints], reuse: Reuse, own_rows: int) -> None:
+        self.batch, self.reuse = batch, reuse
         self.trails: dict[Segment | None, _Trail] = {None: _Trail()}
-        self.spans = self.slots = 0
+        self.spans = self.slots = self.moves = 0
+        for state, entry in reuse.loaded.items():
+            span = self._add_span(state, own_rows + self.moves * PAGE, NONE)
+            self.trails[state] = _Trail(span, KEPT + entry.slot)
 
     def write(self, slab: Slab[Ints], pieces: list[_Piece]) -> list[int]:
         """Fill one slab's tables, and return each read's option count."""
-        row = chunks = 0
-        runs = [0] * LEVELS
-        reads: list[Read] = []
+        row = 0
+        chunks: list[Chunk] = []
+        history: list[Earlier] = []
+        runs: list[list[Run]] = [[] for _ in range(LEVELS + 1)]  # the twigs last
+        reads: list[Read] = []  # with offsets in the slab
+        slab.tail_slots.fill(NONE)
         for piece in pieces:
             segment, size = piece.segment, piece.end - piece.begin
-            trail = self.trails[segment] if piece.begin else self._begin(piece, slab.first_row + row)
+            trail = self.trails[segment] if piece.begin else self._begin(piece, slab, row)
             slab.tokens[row : row + size] = segment.tokens[piece.begin : piece.end]
             slab.positions[row : row + size] = segment.positions[piece.begin : piece.end]
-            for read in _reads(segment, piece.begin, piece.end):
-                slab.read_rows[len(reads)] = row + read.offset - piece.begin
-                slab.reads.chunks[len(reads)] = Chunk(start=len(reads), size=1)
-                slab.options[len(reads)] = read.first_option, read.options
-                reads.append(read)
+            reads += [Read(row + at - piece.begin, *rest) for at, *rest in _reads(segment, piece.begin, piece.end)]
 
-            slot = self.slots if piece.passes_state_on else NONE
-            slab.runs[piece.level, runs[piece.level]] = Run(row, size, chunks, trail.slot, slot)
-            runs[piece.level] += 1
-            self.slots += piece.passes_state_on
-
-            edges = trail.edges
+            slot, earlier = self._slot(piece), trail.history_in(slab)
+            runs[LEVELS if piece.is_twig else piece.level].append(Run(row, size, len(chunks), trail.slot, slot))
             for offset in range(piece.begin, piece.end, CHUNK):
-                chunk = Chunk(row, min(CHUNK, piece.end - offset), trail.span, offset)
-                edges = _write_chunk(slab, chunks, chunk, edges)
-                row, chunks = row + chunk.size, chunks + 1
-            self.trails[segment] = _Trail(trail.span, slot, edges)
+                chunks.append(Chunk(row, min(CHUNK, piece.end - offset), trail.span, offset))
+                history += earlier
+                row += chunks[-1].size
+                last_rows = range(max(chunks[-1].start, row - HISTORY), row)
+                earlier = (*earlier[len(last_rows) :], *(Earlier(row=each) for each in last_rows))
+            slab.tail_slots[len(chunks) - 1] = slot
+            self.trails[segment] = _Trail(trail.span, slot, earlier, slab.first_row)
+
+        for table, records in zip((*slab.runs, slab.twigs), runs, strict=True):
+            _fill(table, records)
+        _fill(slab.rows.chunks, chunks)
+        _fill(slab.history, history)
+        _fill(slab.read_rows, [read[:1] for read in reads])
+        _fill(slab.options, [read[1:] for read in reads])
+        _fill(slab.reads.chunks, [Chunk(start=index, size=1) for index in range(len(reads))])
         slab.rows.count[0], slab.reads.count[0] = row, len(reads)
         return [read.options for read in reads]
 
-    def _begin(self, piece: _Piece, start: int) -> _Trail:
-        parent, span = self.trails[piece.parent], self.spans
-        self.batch.spans[span] = Span(start, len(piece.segment.tokens), parent.span, piece.segment.causal)
+    def _begin(self, piece: _Piece, slab: Slab[Ints], row: int) -> _Trail:
+        parent = self.trails[piece.parent]
+        span = self._add_span(piece.segment, slab.first_row + row, parent.span)
+        return _Trail(span, parent.slot, parent.history_in(slab), slab.first_row)
+
+    def _add_span(self, segment: Segment, start: int, parent: int) -> int:
+        """With the moves of its keys and values, if the state cache gives or takes them."""
+        size, saving = len(segment.tokens), segment in self.reuse.saved
+        if entry := (self.reuse.saved if saving else self.reuse.loaded).get(segment):
+            pages = zip(entry.pages, range(0, size, PAGE), strict=False)
+            _fill(
+                self.batch.moves[self.moves :],
+                [Move(page, start + at, min(PAGE, size - at), saving) for page, at in pages],
+            )
+            self.moves += len(entry.pages)
+        self.batch.spans[self.spans] = Span(start, size, parent, segment.causal)
         self.spans += 1
-        return _Trail(span, parent.slot, parent.edges)
+        return self.spans - 1
+
+    def _slot(self, piece: _Piece) -> int:
+        if not piece.passes_state_on:
+            return NONE
+        if piece.end == len(piece.segment.tokens) and piece.segment in self.reuse.saved:
+            return KEPT + self.reuse.saved[piece.segment].slot
+        self.slots += 1
+        return self.slots - 1
 
 
-def _write_chunk(slab: Slab[Ints], index: int, chunk: Chunk, history: tuple[int, ...]) -> tuple[int, ...]:
-    """Returns the history of whatever follows the chunk."""
-    slab.rows.chunks[index], slab.history[index] = chunk, history
-    kept, first, end = min(HISTORY, chunk.size), index * HISTORY, chunk.start + chunk.size
-    slab.edge_rows[first : first + kept] = range(end - kept, end)
-    return history[kept:] + tuple(range(slab.first_edge + first, slab.first_edge + first + kept))
+def _fill(table: Ints, records: Sequence[tuple[int, ...]]) -> None:
+    numbers = list(chain.from_iterable(records))
+    table.reshape(-1)[: len(numbers)] = numbers

@@ -12,9 +12,12 @@ from ..decisions.errors import RequestError
 from ..model.decoder import Decoder, Result, Steps, finish
 from .buckets import make_buckets
 from .encoder import Encoder
-from .forest import Logits, Segment, one_token, pictures_in
+from .forest import Logits, Segment, one_token
 from .layout import Layout
 from .planner import Inset, plan
+from .state_cache import Reuse, StateCache
+
+GRAPH_PAGES = 2048  # a graph has room for 131,072 cached tokens. A pass that loads more runs in steps.
 
 
 @dataclass(frozen=True)
@@ -28,25 +31,37 @@ class _Graph:
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, encoder: Encoder | None, platform: Platform, max_rows: int, graphs: bool
+        self,
+        decoder: Decoder,
+        encoder: Encoder | None,
+        platform: Platform,
+        max_rows: int,
+        graphs: bool,
+        cache_bytes: int = 0,
     ) -> None:
         self.decoder, self.encoder, self.platform = decoder, encoder, platform
         self.buckets = make_buckets(max_rows)
+        # What torch holds on a GPU before the state cache and the graphs: this process's weights.
+        self.weight_bytes = torch.cuda.memory_allocated(platform.device.place) if platform.is_gpu else None
+        self.cache = StateCache(cache_bytes, decoder.bytes_per_slot, decoder.bytes_per_page)
+        decoder.reserve(self.cache.slots, self.cache.pages)
+        self.graph_pages = min(self.cache.pages, GRAPH_PAGES)
         self.graphs: dict[Layout, _Graph] = {}
         if platform.compiled:
             self._warm_up(graphs)
 
     def run(self, forest: Sequence[Segment]) -> Steps[Logits]:
         """At each yield, the device has at most one step of this pass left to run."""
-        with suppress(torch.OutOfMemoryError, MemoryError):  # as a cause, it would keep the failed pass's memory
-            return (yield from self._run(forest))
+        # As a cause, the error would keep the failed pass's memory.
+        with suppress(torch.OutOfMemoryError, MemoryError), self.cache.visit(forest) as reuse:
+            return (yield from self._run(forest, reuse))
         tokens = sum(tree.size.rows for tree in forest)
         raise RequestError(f"the device ran out of memory on this request's {tokens} tokens", code="out_of_memory")
 
-    def _run(self, forest: Sequence[Segment]) -> Steps[Logits]:
-        if self.encoder and (pictures := pictures_in(forest)):
+    def _run(self, forest: Sequence[Segment], reuse: Reuse) -> Steps[Logits]:
+        planned = plan(forest, self.buckets, reuse, self.graph_pages)
+        if self.encoder and (pictures := dict.fromkeys(inset.picture for each in planned.insets for inset in each)):
             yield from self._paced(self.encoder.encode(pictures))
-        planned = plan(forest, self.buckets)
         tables = torch.from_numpy(planned.tables)
         if captured := self.graphs.get(planned.layout):
             captured.tables.copy_(tables, non_blocking=True)
@@ -93,7 +108,7 @@ class Runner:
         place, pool = self.platform.device.place, torch.cuda.graph_pool_handle() if graphs else None
         shared_input = self.decoder.embed(torch.zeros(self.buckets[-1].rows, dtype=torch.int32, device=place))
         for bucket in reversed(self.buckets):
-            planned = plan([one_token()], [bucket])
+            planned = plan([one_token()], [bucket], graph_pages=self.graph_pages)
             tables, embeddings = torch.from_numpy(planned.tables).to(place), shared_input[: bucket.rows]
             batch = planned.layout.view(tables)
             finish(self.decoder.forward([embeddings], batch))

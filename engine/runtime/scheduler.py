@@ -1,7 +1,7 @@
 """One thread that shares the device among callers.
 
-It never waits for company: a pass takes whatever is queued when the device falls free. Trees that fit one slab are
-batched. Larger ones run one at a time, and give way to the batches after each turn.
+It never waits for company: a pass takes whatever is queued when the device falls free. Trees that fit one slab, less
+any state that is cached, are batched. Larger ones run one at a time, and give way to the batches after each turn.
 """
 
 import threading
@@ -41,9 +41,11 @@ class _Job:
 
 
 class Scheduler:
-    def __init__(self, run: RunForest, capacity: Size, turn_seconds: float = TURN_SECONDS) -> None:
-        self._capacity, self._turn_seconds = capacity, turn_seconds
-        self._small: deque[tuple[_Job, deque[Segment]]] = deque()
+    def __init__(
+        self, run: RunForest, work: Callable[[Segment], Size], capacity: Size, turn_seconds: float = TURN_SECONDS
+    ) -> None:
+        self._work, self._capacity, self._turn_seconds = work, capacity, turn_seconds
+        self._waiting: deque[tuple[_Job, deque[Segment]]] = deque()
         self._large: deque[tuple[_Job, Segment]] = deque()
         self._in_progress: Steps[Logits] | None = None  # the pass of the first large tree
         self._last_served: _Job | None = None
@@ -58,14 +60,10 @@ class Scheduler:
     def submit(self, forest: Sequence[Segment]) -> Future[Logits]:
         """Cancelling the future drops whatever part of the forest has not yet run."""
         job = _Job(forest)
-        small = deque(tree for tree in forest if tree.size.fits(self._capacity))
-        large = [(job, tree) for tree in forest if not tree.size.fits(self._capacity)]
         with self._changed:
             if self._closed:
                 raise RuntimeError("the engine is closed")
-            if small:
-                self._small.append((job, small))
-            self._large.extend(large)
+            self._waiting.append((job, deque(forest)))
             self._changed.notify()
         if not forest:
             job.future.set_result([])
@@ -87,8 +85,8 @@ class Scheduler:
     def _serve(self, run: RunForest) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._small or self._large or self._closed)
-                if not self._small and not self._large:
+                self._changed.wait_for(lambda: self._waiting or self._large or self._closed)
+                if not self._waiting and not self._large:
                     return
                 batch = self._take_batch()
             if batch:
@@ -99,19 +97,21 @@ class Scheduler:
 
     def _take_batch(self) -> list[tuple[_Job, Segment]]:
         """First come, first served; but a job that needs several passes goes to the back after each."""
-        if self._small and self._small[0][0] is self._last_served:
-            self._small.rotate(-1)
+        if self._waiting and self._waiting[0][0] is self._last_served:
+            self._waiting.rotate(-1)
         batch: list[tuple[_Job, Segment]] = []
         size = Size()
-        while self._small:
-            job, trees = self._small[0]
+        while self._waiting:
+            job, trees = self._waiting[0]
             if not trees or job.future.done():
-                self._small.popleft()
-            elif (size := size.plus(trees[0].size)).fits(self._capacity):
+                self._waiting.popleft()
+            elif not (work := self._work(trees[0])).fits(self._capacity):
+                self._large.append((job, trees.popleft()))
+            elif (size := size.plus(work)).fits(self._capacity):
                 batch.append((job, trees.popleft()))
             else:
                 break
-        self._last_served = batch[-1][0] if batch and self._small else None
+        self._last_served = batch[-1][0] if batch and self._waiting else None
         return batch
 
     def _take_turn(self, run: RunForest) -> None:

@@ -54,12 +54,15 @@ def test_history_and_states_follow_each_rows_ancestors(forest, max_rows):
         after[each] = after[parent]
         for _ in each.tokens:
             before[row], after[each], row = after[each], [*after[each], row], row + 1
-    edges = [slab.first_row + row for slab in batch.slabs for row in slab.edge_rows.tolist()]
-    states = {NONE: []}
+    states, tails = {NONE: []}, {}
     for slab in batch.slabs:
-        for chunk, history in zip(slab.rows.live_chunks(), slab.history.tolist(), strict=False):
-            assert [edges[edge] for edge in history if edge != NONE] == before[slab.first_row + chunk.start][-HISTORY:]
-        for level in slab.runs.tolist():
+        known = tails | {NONE: range(slab.first_row, slab.first_row + slab.rows.count[0])}  # no tail of this slab
+        for chunk, history, slot in zip(slab.rows.live_chunks(), slab.history.tolist(), slab.tail_slots, strict=False):
+            first, found = slab.first_row + chunk.start, [None if at == NONE else known[of][at] for of, at in history]
+            assert found == ([None] * HISTORY + before[first])[-HISTORY:]
+            tails[slot] = [*found, *range(first, first + chunk.size)][-HISTORY:]
+        assert slab.runs[..., 1].sum() + slab.twigs[:, 1].sum() == slab.rows.count[0]
+        for level in [*slab.runs.tolist(), slab.twigs.tolist()]:
             stored = {}  # the runs of one level go side by side, so none sees another's state
             for run in (Run(*run) for run in level if Run(*run).size):
                 first = slab.first_row + run.start

@@ -14,9 +14,11 @@ from support.requests import TICKET, sized, workload
 
 TARGETS = [
     "cpu",
+    "cpu-int8",
     "cpu-unshared",
     "cpu-chat-bfloat16",
     pytest.param("d3-turbo", marks=pytest.mark.gpu),
+    pytest.param("d3-turbo-int8", marks=pytest.mark.gpu),
     pytest.param("d3-edge", marks=pytest.mark.gpu),
     pytest.param("gpu-chat", marks=pytest.mark.gpu),
 ]
@@ -26,15 +28,17 @@ TARGETS = [
 def start(request, tmp_path_factory):
     """Starts an engine for the target, with any further settings."""
     target, folder = request.param, tmp_path_factory.mktemp("bits") / "model"
+    target, quantization = target.removesuffix("-int8"), "int8" if target.endswith("-int8") else None
     if target.startswith("d3"):
         checkpoints.write_released_shape(folder, request.getfixturevalue("data"), target, layers=8)
-        return functools.partial(Engine, folder, kernels="triton", load_format="dummy")
+        return functools.partial(Engine, folder, load_format="dummy", quantization=quantization, state_cache_gib=2)
     if target == "gpu-chat":
         return functools.partial(Engine, checkpoints.write_chat(folder, "llama"), kernels="triton")
     if target == "cpu-chat-bfloat16":
         return functools.partial(Engine, checkpoints.write_chat(folder, "llama"), platform="cpu", dtype="bfloat16")
     mode = "prefix_bidir" if target == "cpu" else "noncausal_full_attention"
-    return functools.partial(Engine, checkpoints.write_d3(folder, attention_mode=mode), platform="cpu")
+    checkpoints.write_d3(folder, attention_mode=mode)
+    return functools.partial(Engine, folder, platform="cpu", quantization=quantization)
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +97,31 @@ def test_without_graphs_and_at_any_slab_size(start, engine, settings):
     with start(**settings) as other:
         assert [answers(other, request) for request in requests] == [answers(engine, request) for request in requests]
         assert other.card.conditions.fingerprint == engine.card.conditions.fingerprint
+
+
+def test_with_the_state_cache_and_without(start, engine):
+    if not engine.card.reads_state_once:
+        pytest.skip("this model has no state to keep")
+    states = [{"state": f"{size} " + "fan " * size} for size in (70, 300, 700)]
+    requests = [workload(1 + seed % 3, seed) | state for seed, state in enumerate(states * 2)]
+    with start(state_cache_gib=0) as uncached:
+        expected = [answers(uncached, request) for request in requests]
+        assert uncached.cache_counts.hits == 0
+    with start(max_num_batched_tokens=256) as cached:  # so that a state is saved from one slab, and from several
+        assert [answers(cached, request) for request in requests] == expected
+        assert cached.cache_counts[:2] == (3, 3)
+    with start() as crowded, ThreadPoolExecutor(12) as pool:
+        assert list(pool.map(functools.partial(answers, crowded), requests * 2)) == expected * 2
+        assert crowded.cache_counts[:2] == (9, 3)
+
+
+@pytest.mark.gpu
+def test_with_triton_alone(start, engine):
+    if not engine.platform.is_gpu:
+        pytest.skip("the CPU has one set of kernels")
+    requests = [TICKET, workload(16), workload(100)]
+    with start(kernels="triton") as other:
+        assert [answers(other, request) for request in requests] == [answers(engine, request) for request in requests]
 
 
 def test_with_media_in_the_batch(start, engine):

@@ -46,7 +46,7 @@ def device():
 
 @pytest.fixture
 def scheduler(device):
-    scheduler = Scheduler(device.run, Size(100, 100, 100), turn_seconds=0)
+    scheduler = Scheduler(device.run, lambda tree: tree.size, Size(100, 100, 100), turn_seconds=0)
     yield scheduler
     device.permits.release(1000)
     scheduler.close()

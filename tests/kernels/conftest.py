@@ -2,6 +2,9 @@ import pytest
 import torch
 
 from oneread.platforms import cuda, rocm, select_platform
+from oneread.platforms.kernels import triton_kernels
+from support.forests import segment, tables
+from support.tensors import DEVICE
 
 pytest.importorskip("triton")
 
@@ -20,3 +23,19 @@ def tiles(request):
     if request.param == "own":
         return select_platform("auto", "triton", "auto").device.tiles
     return {"gfx942": rocm.tiles, "hopper": cuda.hopper_tiles, "portable": cuda.portable_tiles}[request.param](304)
+
+
+@pytest.fixture
+def kernels(tiles):
+    return triton_kernels(tiles)
+
+
+@pytest.fixture
+def slab():
+    [slab] = tables([segment(65, segment(1), segment(63)), segment(2)], DEVICE).slabs
+    return slab
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

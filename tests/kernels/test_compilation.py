@@ -12,8 +12,8 @@ import pytest
 from oneread.platforms import rocm
 from support.checkpoints import QWEN
 
-MATRIX_KERNELS = {"_gemm", "_attention", "_solve", "_scan"}
-ROW_KERNELS = {"_norm", "_gated_norm", "_rope", "_conv", "_readout"}
+MATRIX_KERNELS = {"_gemm", "_attention", "_solve", "_scan", "_quantise", "_gated_quantise"}
+ROW_KERNELS = {"_norm", "_gated_norm", "_rope", "_conv", "_move_pages", "_readout"}
 
 
 def qwen(hidden, inner, heads, kv_heads, value_heads):
@@ -44,8 +44,11 @@ def tower(hidden, inner, heads, out):
     return {"vision_config": sizes | {"depth": 1}}
 
 
+INT8 = {"quantization": "int8"}
 SHAPES = [
     qwen(5120, 17408, 24, 4, 48) | tower(1152, 4304, 16, 5120),
+    qwen(5120, 17408, 24, 4, 48) | INT8,
+    qwen(1024, 3584, 8, 2, 16) | INT8,
     qwen(4096, 12288, 16, 4, 32) | tower(1152, 4304, 16, 4096),
     qwen(2560, 9216, 16, 4, 32) | tower(1024, 4096, 16, 2560),
     qwen(2048, 6144, 8, 2, 16) | tower(1024, 4096, 16, 2048),
@@ -58,7 +61,7 @@ SHAPES = [
 @functools.cache
 def report(target):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    shapes = SHAPES if target == "gfx942" else SHAPES[:1]
+    shapes = SHAPES if target == "gfx942" else SHAPES[:2]
     command = [sys.executable, "-m", "support.compile_report", target, json.dumps(shapes)]
     run = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
@@ -70,9 +73,10 @@ def test_gfx942_compiles_every_kernel_and_every_gemm_tile():
     kernels = report("gfx942")["kernels"]
     assert {kernel["name"] for kernel in kernels} == MATRIX_KERNELS | ROW_KERNELS
     gemms = [kernel["constants"] for kernel in kernels if kernel["name"] == "_gemm"]
-    assert {(gemm["BM"], gemm["BN"], gemm["EPILOGUE"]) for gemm in gemms} >= {
-        (tile.rows, tile.columns, epilogue)
-        for tile in rocm.tiles(304).gemm.candidates
+    tiles = rocm.tiles(304)
+    assert {(gemm["BM"], gemm["BN"], gemm["BK"], gemm["EPILOGUE"]) for gemm in gemms} >= {
+        (tile.rows, tile.columns, tile.depth, epilogue)
+        for tile in (*tiles.gemm.candidates, *tiles.int8_gemm.candidates)
         for epilogue in ("store", "add", "swiglu")
     }
     assert {gemm["EPILOGUE"] for gemm in gemms} >= {"gelu_tanh", "gelu_erf"}
@@ -84,6 +88,8 @@ def test_gfx942_kernels_use_one_mfma_shape_spill_nothing_and_fit_lds():
         expected = ["v_mfma_f32_16x16x16_bf16"] if kernel["name"] in MATRIX_KERNELS else []
         if kernel["name"] == "_solve":
             expected.append("v_mfma_f32_16x16x16_f16")
+        if kernel["name"] == "_gemm" and "x_scales" not in kernel["constants"]:
+            expected = ["v_mfma_i32_16x16x32_i8"]
         assert kernel["matrix_instructions"] == expected, kernel
         assert kernel["vgpr_spill_count"] == kernel["private_segment_fixed_size"] == 0, kernel
         assert kernel["shared_bytes"] <= 65536, kernel
@@ -92,7 +98,10 @@ def test_gfx942_kernels_use_one_mfma_shape_spill_nothing_and_fit_lds():
 @pytest.mark.parametrize(("target", "instruction", "limit"), [("sm_90", "wgmma", 232448), ("sm_86", "mma", 101376)])
 def test_nvidia_kernels_use_tensor_cores_and_fit_shared_memory(target, instruction, limit):
     for kernel in report(target)["kernels"]:
-        assert kernel["matrix_instructions"] == ([instruction] if kernel["name"] in MATRIX_KERNELS else []), kernel
+        used = set(kernel["matrix_instructions"]) - (
+            {"mma"} - {instruction} if kernel["name"] == "_quantise" else set()
+        )
+        assert used == ({instruction} if kernel["name"] in MATRIX_KERNELS else set()), kernel  # a tail is under 64 rows
         assert kernel["shared_bytes"] <= limit, kernel
 
 

@@ -1,136 +1,23 @@
-"""Each Triton kernel against its torch definition, on ragged forests. Padding is NaN, so reading it shows."""
-
-from dataclasses import replace
+"""Each Triton kernel against its torch definition, on ragged forests."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from oneread.engine.runtime.state_cache import Entry, Reuse
 from oneread.kernels_torch.delta_rule import Gates
 from oneread.kernels_torch.rope import HeadNorm, KeyValues, Rotary
-from oneread.platforms.kernels import torch_kernels, triton_kernels
+from oneread.kernels_torch.slots import Slots
+from oneread.kernels_torch.tables import HISTORY, PAGE
+from oneread.platforms.kernels import torch_kernels
 from support.forests import segment, tables
+from support.tensors import DEVICE, activation, assert_rows_close, poisoned, random
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 REFERENCE = torch_kernels()
 FOREST = [
     segment(130, segment(1, segment(2)), segment(63), segment(65, causal=True), options=255),
     segment(129, segment(64, causal=True, options=255), causal=True),
 ]
-
-
-@pytest.fixture
-def kernels(tiles):
-    return triton_kernels(tiles)
-
-
-@pytest.fixture
-def slab():
-    [slab] = tables([segment(65, segment(1), segment(63)), segment(2)], DEVICE).slabs
-    return slab
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
-def random(*shape, dtype=torch.bfloat16):
-    return torch.randn(shape, device=DEVICE).to(dtype)
-
-
-def activation(slab, *shape, dtype=torch.bfloat16):
-    x = random(len(slab.tokens), *shape, dtype=dtype)
-    x[int(slab.rows.count) :] = torch.nan
-    return x
-
-
-def poisoned(*shape, dtype=torch.bfloat16):
-    return torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
-
-
-def assert_rows_close(actual, expected, rows=None, tolerance=2**-8):
-    """Row by row, so that one wrong row cannot hide among right ones. 2^-8 is one bf16 rounding."""
-    live = slice(None if rows is None else int(rows.count))
-    actual, expected = (x[live].float().flatten(1) for x in (actual, expected))
-    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
-
-
-def each_gemm(tiles):
-    for tile in tiles.gemm.candidates:
-        yield triton_kernels(replace(tiles, gemm=replace(tiles.gemm, candidates=(tile,))))
-
-
-def test_every_gemm_tile_is_right(tiles, slab):
-    x, weight, residual = activation(slab, 192), random(608, 192) / 14, activation(slab, 608, dtype=torch.float32)
-    product = x.float() @ weight.float().T
-    for kernels in each_gemm(tiles):
-        assert_rows_close(kernels.linear(x, weight, None, slab.rows), product, slab.rows)
-        swiglu = REFERENCE.linear_swiglu(x.float(), weight.float(), slab.rows)
-        assert_rows_close(kernels.linear_swiglu(x, weight, slab.rows), swiglu, slab.rows)
-        total = residual.nan_to_num(7.0)
-        kernels.linear_add(x, weight, None, total, slab.rows)
-        assert_rows_close(total, residual + product, slab.rows, tolerance=1e-5)
-        assert (total[int(slab.rows.count) :] == 7).all()
-
-
-def test_a_product_in_two_stripes_has_the_same_bits(tiles, slab):
-    large, *_, small = tiles.gemm.candidates
-    waves = {"candidates": (large, replace(small, cost=large.cost / 2)), "processors": 4, "second_launch": 0}
-    striped = replace(tiles, gemm=replace(tiles.gemm, **waves))
-    columns = 4 // -(-len(slab.tokens) // large.rows) * large.columns + 32
-    x, weight, bias = activation(slab, 192), random(columns, 192) / 14, random(columns, dtype=torch.float32)
-    assert [len(striped.gemm.choose(len(x), columns, 192, adding)) for adding in (False, True)] == [2, 2]
-
-    def products(kernels):
-        total = torch.ones(len(x), columns, device=DEVICE)
-        kernels.linear_add(x, weight, bias, total, slab.rows)
-        each = total, kernels.linear(x, weight, bias, slab.rows), kernels.linear_swiglu(x, weight, slab.rows)
-        return torch.cat(each, 1)[: int(slab.rows.count)]
-
-    # The interpreter sums with numpy, whose order depends on a tile's shape.
-    tolerance = 1e-30 if DEVICE == "cuda" else 2**-9
-    assert_rows_close(products(triton_kernels(striped)), products(next(each_gemm(tiles))), tolerance=tolerance)
-
-
-def test_bias_and_both_gelus(kernels, slab):
-    x, weight, bias = activation(slab, 192), random(320, 192) / 14, random(320, dtype=torch.float32)
-    product, total = x.float() @ weight.float().T + bias, torch.zeros(len(x), 320, device=DEVICE)
-    assert_rows_close(kernels.linear(x, weight, bias, slab.rows), product, slab.rows)
-    kernels.linear_add(x, weight, bias, total, slab.rows)
-    assert_rows_close(total, product, slab.rows, tolerance=1e-5)
-    for exact, approximate in ((True, "none"), (False, "tanh")):
-        for shift in (0, -3):  # the two differ by more than a rounding only in the tail
-            scale = 0.125 if shift else 1
-            expected = F.gelu(product * scale + shift, approximate=approximate)
-            actual = kernels.linear_gelu(x, weight * scale, bias * scale + shift, exact, slab.rows)
-            assert_rows_close(actual, expected, slab.rows)
-
-
-def test_gemm_covers_every_tile_of_a_tall_product(kernels):
-    [slab] = tables([segment(3400)], DEVICE, max_rows=4096).slabs
-    x, weight = activation(slab, 64), random(272, 64)
-    assert_rows_close(kernels.linear(x, weight, None, slab.rows), x.float() @ weight.float().T, slab.rows)
-
-
-@pytest.mark.gpu
-def test_every_gemm_tile_gives_a_row_the_same_bits_alone_and_in_a_batch(tiles, slab):
-    [lone] = tables([segment(1)], DEVICE).slabs
-    x, weight, results = activation(slab, 5120), random(1056, 5120) / 70, []
-    for kernels in each_gemm(tiles):
-        for rows, source, row in ((slab.rows, x, 70), (lone.rows, x[70:134], 0)):
-            total = torch.ones(len(source), len(weight), device=DEVICE)
-            kernels.linear_add(source, weight, None, total, rows)
-            outputs = total, kernels.linear(source, weight, None, rows), kernels.linear_swiglu(source, weight, rows)
-            results.append(torch.cat([output[row].float() for output in outputs]))
-    assert all(torch.equal(result, results[0]) for result in results)
-
-
-@pytest.mark.gpu
-def test_gemm_reaches_past_two_billion_elements(kernels):
-    [slab] = tables([segment(32768)], DEVICE, max_rows=32768).slabs
-    x, weight = random(32768, 64), random(66048, 64)
-    assert_rows_close(kernels.linear(x, weight, None, slab.rows)[-64:], x[-64:].float() @ weight.float().T)
 
 
 def test_norms(kernels, slab):
@@ -178,20 +65,46 @@ def test_attention(kernels, heads, kv_heads, dim, gated):
         )
 
 
-def test_conv(kernels):
-    batch = tables(FOREST, DEVICE, max_rows=128)
-    edges, taps = random(batch.edge_capacity, 3, 128), random(4, 3, 128, dtype=torch.float32)
+def with_cache(max_rows=128):
+    """The forest's first state is saved to slot 1, and one more state is loaded from slot 0."""
+    cached = segment(70, segment(2), segment(66))
+    reuse = Reuse(loaded={cached: Entry(0, [4, 1])}, saved={FOREST[0]: Entry(1, [3, 0, 2])})
+    return tables([*FOREST, cached], DEVICE, max_rows, reuse)
+
+
+def slots_twice(batch, *shape, dtype=torch.bfloat16):
+    own, kept = poisoned(batch.slot_capacity, *shape, dtype=dtype), poisoned(2, *shape, dtype=dtype)
+    kept[0] = random(*shape) / 8
+    return Slots(own, kept), Slots(own.clone(), kept.clone())
+
+
+def test_move_pages(kernels):
+    batch = with_cache()
+    ours = [random(2, 2, batch.row_capacity, 256), random(2, 2, 5, PAGE, 256)]
+    before, theirs = ([each.clone() for each in ours] for _ in range(2))
+    kernels.move_pages(*(KeyValues(*each) for each in ours), batch.moves)
+    REFERENCE.move_pages(*(KeyValues(*each) for each in theirs), batch.moves)
+    assert all(map(torch.equal, ours, theirs))
+    assert [int((new != old).any(-1)[0, 0].sum()) for new, old in zip(ours, before, strict=True)] == [70, 130]
+
+
+@pytest.mark.parametrize("max_rows", [128, 1024])
+def test_conv(kernels, max_rows):
+    batch, taps = with_cache(max_rows), random(4, 9, 128, dtype=torch.float32)
+    ours, theirs = slots_twice(batch, HISTORY, 9, 128)
     for slab in batch.slabs:
-        x = activation(slab, 4, 128)[:, :3]
-        expected = REFERENCE.conv(x.float(), edges, taps, 2, slab)
-        assert_rows_close(kernels.conv(x, edges, taps, 2, slab), expected, slab.rows)
+        x = activation(slab, 10, 128)[:, :9]
+        expected = REFERENCE.conv(x.float(), theirs, taps, 2, slab)
+        assert_rows_close(kernels.conv(x, ours, taps, 2, slab), expected, slab.rows)
+    assert not ours.kept.isnan().any()
+    torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("keys", ["varied", "nearly equal"])
 def test_delta_rule(kernels, keys):
     """Nearly equal keys, written at full strength and never forgotten, are the hard case for the inverse."""
-    batch = tables(FOREST, DEVICE, max_rows=128)
-    ours, theirs = poisoned(2, batch.slot_capacity, 4, 128, 128, dtype=torch.float32)
+    batch = with_cache()
+    ours, theirs = slots_twice(batch, 4, 128, 128, dtype=torch.float32)
     rate, bias = -torch.tensor([1e-3, 0.03, 1.0, 20.0], device=DEVICE), torch.tensor([0.0, 1, 0, -9], device=DEVICE)
     common = random(128) * (3 if keys == "nearly equal" else 0)
     for slab in batch.slabs:
@@ -203,8 +116,9 @@ def test_delta_rule(kernels, keys):
         expected = REFERENCE.delta_rule(q, k, v.float(), gates, theirs, slab)
         actual = kernels.delta_rule(q, k, v, gates, ours, slab)
         assert_rows_close(actual, expected, slab.rows, tolerance=2**-5)  # five bf16 products in a chain
+    ours, theirs = torch.cat(ours), torch.cat(theirs)
     written = ~theirs.isnan().flatten(1).any(1)
-    assert written.sum() == 5  # three parents, two of which are cut
+    assert written.sum() == 6  # four parents, two of which are cut
     assert_rows_close(ours[written], theirs[written], tolerance=2**-6)
 
 

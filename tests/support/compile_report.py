@@ -21,6 +21,7 @@ from oneread.engine.model.vision_config import PREFIX, VisionConfig
 from oneread.engine.model.weights import within
 from oneread.engine.runtime.encoder import Encoder
 from oneread.engine.runtime.runner import Runner
+from oneread.kernels_torch.int8 import PANEL, Int8Weight
 from oneread.platforms import Platform, cuda, rocm
 from oneread.platforms.device import Device
 from oneread.platforms.kernels import triton_kernels
@@ -82,6 +83,11 @@ def blank_weights(config):
     return lambda name: torch.empty(config.tensor_shapes()[name], dtype=torch.bfloat16)
 
 
+def blank_int8(weight):
+    outputs, inputs = weight.shape
+    return Int8Weight(torch.empty(-(-inputs // PANEL), outputs, PANEL, dtype=torch.int8), torch.empty(outputs))
+
+
 def blank_picture(size):
     picture = Picture(size)
     picture.fill([np.zeros((*size, 3), np.uint8)])
@@ -92,20 +98,23 @@ def main(target_name, configs):
     target, tiles = TARGETS[target_name]
     triton.runtime.driver.set_active(StandInDriver(target))
     device = Device(target.backend, target_name, torch.device("cpu"), tiles, 512 if target.backend == "hip" else None)
-    platform, late = Platform(device, torch.bfloat16, triton_kernels(tiles)), 0
+    late = 0
     # Nothing runs, so nothing needs values, and memory that is never touched costs nothing.
     torch.Tensor.copy_ = lambda self, source, non_blocking=False: self
+    Int8Weight.of = blank_int8
     for file in configs:
+        platform = Platform(device, torch.bfloat16, triton_kernels(tiles), file.get("quantization"))
         config, encoder = DecoderConfig.model_validate(file), None
         decoder = Decoder(blank_weights(config), torch.empty(255, config.hidden_size), config, platform)
         if "vision_config" in file:
             vision = VisionConfig.model_validate(file)
             encoder = Encoder(VisionTower(within(blank_weights(vision), PREFIX), vision, platform))
-        runner = Runner(decoder, encoder, platform, max_rows=4096, graphs=False)
+        runner = Runner(decoder, encoder, platform, max_rows=4096, graphs=False, cache_bytes=2**26)
         ready = len(compiled_kernels())
         if encoder:
             finish(encoder.encode(map(blank_picture, [(1280, 1280), (96, 32), (320, 576)])))
-        for forest in ([segment(1)], [segment(277, *map(segment, range(1, 256)))], [segment(4097), segment(15)]):
+        many, again = segment(277, *map(segment, range(1, 256))), segment(277, segment(9))
+        for forest in ([segment(1)], [many], [again], [segment(4097), segment(15)]):
             finish(runner.run(forest))
         late += len(compiled_kernels()) - ready
     print(json.dumps({"kernels": list(map(describe, compiled_kernels())), "compiled_after_warm_up": late}))

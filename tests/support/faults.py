@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from unittest import mock
 
 from oneread.engine.runtime import planner
-from oneread.kernels_torch.tables import HISTORY, NONE
+from oneread.kernels_torch.tables import HISTORY, NONE, Earlier
 
 FORKING_FAULTS = {
     "children start from a zero state": {"slot": NONE},
-    "children lose the history": {"edges": (NONE,) * HISTORY},
+    "children lose the history": {"history": (Earlier(),) * HISTORY},
 }
 
 

@@ -15,6 +15,6 @@ def segment(length, *children, causal=False, options=3):
     return Segment(tokens, positions, causal, () if children else (Read(length - 1, 2, options),), children)
 
 
-def tables(forest, device="cpu", max_rows=1024):
-    planned = plan(forest, make_buckets(max_rows))
+def tables(forest, device="cpu", max_rows=1024, reuse=None):
+    planned = plan(forest, make_buckets(max_rows), reuse)
     return planned.layout.view(torch.from_numpy(planned.tables).to(device))

@@ -1,5 +1,7 @@
 """Teaches Triton 3.6's interpreter bf16, which it otherwise treats as raw 16-bit integers, and numpy 2.4's scalars."""
 
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 import triton.language as tl
@@ -28,6 +30,8 @@ def repair(monkeypatch):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
+    # The one piece of assembly waits for the kernel in front, which has always ended here.
+    monkeypatch.setattr(builder, "create_inline_asm", lambda *_: SimpleNamespace(get_result=lambda _: None))
     monkeypatch.setattr(builder, "cast_impl", cast_with_bf16)
     monkeypatch.setattr(builder, "create_dot", lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest))
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_with_index)

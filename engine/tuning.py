@@ -1,0 +1,57 @@
+"""Measures a model's tuning table. It needs the model's config, and none of its weights."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..errors import StartupError
+from ..kernels_torch.linear import Activation, Epilogue, Weight
+from ..kernels_torch.tables import Rows
+from ..platforms import Platform, vendor
+from ..platforms.gemms import Gemms, GemmShape
+from ..platforms.tuning import time_attention, time_gemms
+from ..platforms.tuning_table import TuningTable
+from .model.config import DecoderConfig
+from .model.decoder import Decoder, check_fit, finish
+from .model.weights import dummy_weights
+from .runtime.buckets import make_buckets
+from .runtime.forest import one_token
+from .runtime.planner import plan
+
+
+def tune(config: DecoderConfig, platform: Platform, max_rows: int) -> TuningTable:
+    gemms = platform.kernels.linear
+    if not isinstance(gemms, Gemms):
+        raise StartupError("there is nothing to tune: the torch kernels have one way to do each op")
+    check_fit(config, platform)
+    table, row_counts = TuningTable(device=platform.device.name), [bucket.rows for bucket in make_buckets(max_rows)]
+    for shape in gemm_shapes(config, platform):
+        ours = [candidate for candidate in gemms.suiting(shape) if candidate is not vendor.BLAS]
+        timed = time_gemms(platform, ours, shape, row_counts)
+        table.shapes[str(shape)] = dict(tqdm(timed, str(shape), len(row_counts), leave=False, disable=None))
+    heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+    name, times = time_attention(platform, *heads, max_rows)
+    table.shapes[name] = {max_rows: times}
+    return table
+
+
+def gemm_shapes(config: DecoderConfig, platform: Platform) -> list[GemmShape]:
+    """Found by running one token through a layer of each kind, and listening."""
+    shapes: dict[GemmShape, None] = {}
+
+    def listen(
+        x: Activation, weight: Weight, bias: object, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor]
+    ) -> None:
+        shapes[GemmShape.of(x, weight, epilogue)] = None
+
+    kinds, place = tuple(dict.fromkeys(config.layer_types)), platform.device.place
+    config = config.model_copy(update={"layer_types": kinds, "vocab_size": 1})
+    listening = replace(platform, kernels=replace(platform.kernels, linear=listen))
+    readout = torch.zeros(1, config.hidden_size, device=place)
+    decoder = Decoder(dummy_weights(config.tensor_shapes(), place), readout, config, listening)
+    planned = plan([one_token()], make_buckets(1))
+    batch = planned.layout.view(torch.from_numpy(planned.tables).to(place))
+    finish(decoder.forward([decoder.embed(batch.slabs[0].tokens)], batch))
+    return list(shapes)

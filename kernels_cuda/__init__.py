@@ -1,0 +1,1 @@
+"""Hand-written CUDA for Hopper GPUs, compiled by NVRTC at first use."""

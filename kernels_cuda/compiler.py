@@ -1,0 +1,56 @@
+"""From CUDA source to a cubin, through NVRTC and a cache on disk."""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from ..storage import cache_folder, write_whole
+
+# Without contraction, each multiplication and addition rounds as it is written.
+OPTIONS = (b"--std=c++17", b"--fmad=false")
+
+log = logging.getLogger(__name__)
+
+
+def checked(returned: tuple[Any, ...]) -> Any:
+    """NVIDIA's bindings return a status, and then the results."""
+    status, *results = returned
+    if status != 0:
+        raise RuntimeError(f"CUDA reported {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+def version() -> str:
+    return "{}.{}".format(*checked(nvrtc.nvrtcVersion()))
+
+
+def compiled(source: str, headers: Mapping[str, str], architecture: str) -> bytes:
+    options = [*OPTIONS, f"--gpu-architecture={architecture}".encode()]
+    digest = hashlib.sha256(repr((source, headers, options, version())).encode()).hexdigest()
+    path = cache_folder() / "cuda" / f"{digest}.cubin"
+    if path.is_file():
+        return path.read_bytes()
+    cubin = _compile(source, headers, options)
+    try:
+        write_whole(path, cubin)
+    except OSError as error:
+        log.warning("A compiled kernel cannot be cached, so every start will compile it again: %s", error)
+    return cubin
+
+
+def _compile(source: str, headers: Mapping[str, str], options: list[bytes]) -> bytes:
+    names, texts = ([each.encode() for each in part] for part in (headers, headers.values()))
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(headers), texts, names))
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != 0:
+            messages = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            checked(nvrtc.nvrtcGetProgramLog(program, messages))
+            raise RuntimeError(f"NVRTC could not compile a kernel:\n{messages[:-1].decode()}")
+        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

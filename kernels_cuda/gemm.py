@@ -1,0 +1,106 @@
+"""Compiles and launches gemm.cu, which gives the bits of the Triton GEMM in int8."""
+
+from dataclasses import dataclass
+from importlib.resources import files
+from math import ceil
+
+from torch import Tensor
+
+from ..kernels_torch.int8 import PANEL, Int8Rows, Int8Weight
+from ..kernels_torch.linear import Activation, Epilogue, Weight
+from ..kernels_torch.tables import Rows
+from .compiler import compiled
+from .launch import Kernel, tensor_map
+
+EPILOGUES = ("store", "add", "swiglu")
+STRIP = 16  # what the columns must be a multiple of
+MOST_SHARED_BYTES = 232_448
+MOST_STAGES = 8
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    sharers: int = 1  # see gemm.cu
+    split: int = 1
+
+    @property
+    def name(self) -> str:
+        return (
+            f"{self.rows}x{self.columns}" + " shared" * (self.sharers > 1) + f" split {self.split}" * (self.split > 1)
+        )
+
+    @property
+    def blocks(self) -> int:
+        """Of 64 rows, in each warpgroup."""
+        return 2 if self.rows in (256, 384) else 1
+
+    @property
+    def groups(self) -> int:
+        return self.rows // 64 // self.blocks
+
+    @property
+    def stages(self) -> int:
+        return max(count for count in range(MOST_STAGES + 1) if self.shared_bytes(count) <= MOST_SHARED_BYTES)
+
+    def shared_bytes(self, stages: int) -> int:
+        """Each stage with its two barriers, and each warpgroup's column scales."""
+        return stages * ((self.rows + self.columns) * PANEL + 16) + self.groups * self.columns * 4
+
+
+class Int8Gemm:
+    def __init__(self, tile: Tile) -> None:
+        self.tile, self._cluster = tile, tile.sharers * tile.split
+        self._kernels: dict[str, tuple[Kernel, int]] = {}  # for each epilogue, with the clusters that run at once
+
+    def __call__(
+        self, x: Activation, weight: Weight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor]
+    ) -> None:
+        assert isinstance(x, Int8Rows)
+        assert isinstance(weight, Int8Weight)
+        assert bias is None
+        tile, (kernel, resident) = self.tile, self._kernel(epilogue)
+        tiles = ceil(len(x) / tile.rows) * ceil(len(weight) / (tile.sharers * tile.columns))
+        kernel(
+            self._cluster * (tiles if tile.split > 1 else min(tiles, resident)),  # a split cluster takes only one tile
+            tensor_map(x.values, [tile.rows // 2, PANEL]), tensor_map(weight.panels, [1, tile.columns, PANEL]),
+            x.scales, weight.scales, out, rows.count, len(weight), len(weight.panels), out.stride(0),
+        )  # fmt: skip
+
+    def suits(self, epilogue: str, columns: int, depth: int) -> bool:
+        return epilogue in EPILOGUES and columns % STRIP == 0 and depth >= self.tile.split * PANEL
+
+    def cubin(self, epilogue: str) -> bytes:
+        folder = files(__package__)
+        headers = {"hopper.cuh": (folder / "hopper.cuh").read_text(), "tile.cuh": _tile_header(self.tile, epilogue)}
+        return compiled((folder / "gemm.cu").read_text(), headers, "sm_90a")
+
+    def _kernel(self, epilogue: str) -> tuple[Kernel, int]:
+        if epilogue not in self._kernels:
+            threads, shared_bytes = 128 * (self.tile.groups + 1), self.tile.shared_bytes(self.tile.stages)
+            kernel = Kernel(self.cubin(epilogue), "int8_gemm", threads, shared_bytes, self._cluster, overlap=True)
+            self._kernels[epilogue] = kernel, kernel.resident_clusters(self._cluster)
+        return self._kernels[epilogue]
+
+
+def _tile_header(tile: Tile, epilogue: str) -> str:
+    """The instruction names every one of its accumulators, so its text depends on the tile."""
+    names = ("groups", "blocks", "columns", "stages", "sharers", "split")
+    count = tile.columns // 2
+    operands = ", ".join(f"%{index}" for index in range(count))
+    sums = ", ".join(f'"+r"(sums[{index}])' for index in range(count))
+    return f"""
+        enum Epilogue {{ {", ".join(EPILOGUES).upper()} }};
+        constexpr Epilogue EPILOGUE = {epilogue.upper()};
+        constexpr int {", ".join(f"{name.upper()} = {getattr(tile, name)}" for name in names)};
+        constexpr int SHARED_BYTES = {tile.shared_bytes(tile.stages)};
+
+        INLINE void multiply(int (&sums)[{count}], u64 x, u64 weight, int adding) {{
+            asm volatile(
+                "{{ .reg .pred adding; setp.ne.b32 adding, %{count + 2}, 0;"
+                "wgmma.mma_async.sync.aligned.m64n{tile.columns}k32.s32.s8.s8"
+                " {{{operands}}}, %{count}, %{count + 1}, adding; }}"
+                : {sums} : "l"(x), "l"(weight), "r"(adding));
+        }}
+    """

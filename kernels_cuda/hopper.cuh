@@ -1,0 +1,109 @@
+// The Hopper instructions that CUDA C++ has no words for. NVRTC compiles this with no toolkit headers.
+
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+struct alignas(64) TensorMap { char opaque[128]; };
+
+#define INLINE __device__ __forceinline__
+
+INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// The same place in the shared memory of another block of the cluster.
+INLINE u32 address_in(int block, const void* pointer) {
+    u32 address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(block));
+    return address;
+}
+
+INLINE void store_in(int block, int4* target, int4 value) {
+    asm volatile("st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};"
+                 :: "r"(address_in(block, target)), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w) : "memory");
+}
+
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+INLINE void sync_warpgroup(int group) { asm volatile("bar.sync %0, 128;" :: "r"(group + 1) : "memory"); }
+
+// This kernel may start while the one in front of it is ending. Before the wait it may read only tables and weights.
+INLINE void wait_for_kernel_in_front() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void let_next_kernel_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+template <int COUNT> INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+
+// A phase ends once enough threads have arrived, and all the bytes that were expected have too.
+struct Barrier {
+    u64 state;
+
+    INLINE void init(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
+                     :: "r"(shared_address(this)), "r"(arrivals) : "memory");
+    }
+    INLINE void arrive_expecting(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                     :: "r"(shared_address(this)), "r"(bytes) : "memory");
+    }
+    INLINE void arrive_in(int block) {
+        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(address_in(block, this)) : "memory");
+    }
+    INLINE void wait(int phase) {
+        asm volatile("{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
+                     "  @!over bra again; }" :: "r"(shared_address(this)), "r"(phase) : "memory");
+    }
+};
+
+// TMA copies a box of a tensor into shared memory, with zeros past the tensor's edges.
+INLINE void load_box(void* target, const TensorMap& map, int inner, int outer, Barrier& done) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                 :: "r"(shared_address(target)), "l"(&map), "r"(inner), "r"(outer), "r"(shared_address(&done))
+                 : "memory");
+}
+
+// One read fills that place in both blocks of a cluster.
+INLINE void load_box_for_both(void* target, const TensorMap& map, int inner, int outer, Barrier& done) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%2, %3}], [%4], %5;"
+                 :: "r"(shared_address(target)), "l"(&map), "r"(inner), "r"(outer), "r"(shared_address(&done)),
+                    "h"((unsigned short)0b11) : "memory");
+}
+
+// For data that is not wanted again soon, and so should be the first to leave L2.
+INLINE void stream_box(void* target, const TensorMap& map, int middle, int outer, Barrier& done) {
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+                 "  cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 "  [%0], [%1, {%2, %3, %4}], [%5], policy; }"
+                 :: "r"(shared_address(target)), "l"(&map), "r"(0), "r"(middle), "r"(outer), "r"(shared_address(&done))
+                 : "memory");
+}
+
+// How wgmma finds an operand: rows of 128 bytes, swizzled as TMA writes them, in groups of eight that lie 1,024 apart.
+INLINE u64 describe(const void* tile) {
+    return (shared_address(tile) & 0x3FFFF) >> 4 | 1ull << 16 | (1024ull >> 4) << 32 | 1ull << 62;
+}
+
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
+
+// Keeps the compiler from reading a sum before this point. It does not know that wgmma is asynchronous.
+INLINE void pin(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
+
+INLINE u32 two_bf16(float first, float second) {
+    u32 both;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(second), "f"(first));
+    return both;
+}
+
+// L2 does the addition, so the thread waits for no load. Each address gets one addend, so order plays no part.
+INLINE void add_to(float* target, float4 value) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+                 :: "l"(target), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w));
+}
+
+// The very instructions of Triton's tl.sigmoid, so that both GEMMs give the same bits.
+INLINE float sigmoid(float x) {
+    float power, result;
+    asm("ex2.approx.f32 %0, %1;" : "=f"(power) : "f"((0.0f - x) * 1.4426950408889634f));
+    asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(1.0f), "f"(power + 1.0f));
+    return result;
+}

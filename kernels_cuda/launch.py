@@ -1,0 +1,83 @@
+"""Launches a cubin's kernel on torch's current stream, so that graphs capture it."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from .compiler import checked
+
+Attribute = driver.CUlaunchAttributeID
+
+
+class Kernel:
+    """With `overlap`, the kernel may start before the one in front has ended, and must wait for that itself."""
+
+    def __init__(
+        self, cubin: bytes, name: str, threads: int, shared_bytes: int = 0, cluster: int = 1, overlap: bool = False
+    ) -> None:
+        self._threads, self._shared_bytes = threads, shared_bytes
+        self._function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), name.encode()))
+        most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuFuncSetAttribute(self._function, most_shared, shared_bytes))
+
+        clustered, early = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+        clustered.id = Attribute.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        clustered.value.clusterDim.x, clustered.value.clusterDim.y, clustered.value.clusterDim.z = cluster, 1, 1
+        early.id = Attribute.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = int(overlap)
+        self._attributes = [early, clustered]
+
+    def resident_clusters(self, cluster: int) -> int:
+        """How many the GPU runs at once. A cluster lies within one group of SMs, so some SMs may be left over."""
+        return int(checked(driver.cuOccupancyMaxActiveClusters(self._function, self._config(cluster))))
+
+    def __call__(self, blocks: int, *arguments: Any) -> None:
+        """An argument is a tensor, None for a null pointer, an int, a float or a tensor map."""
+        values = [_c_value(argument) for argument in arguments]
+        places = [each.getPtr() if isinstance(each, driver.CUtensorMap) else ctypes.addressof(each) for each in values]
+        pointers = (ctypes.c_void_p * len(places))(*places)
+        checked(driver.cuLaunchKernelEx(self._config(blocks), self._function, ctypes.addressof(pointers), 0))
+
+    def _config(self, blocks: int) -> Any:
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+        config.sharedMemBytes, config.hStream = self._shared_bytes, torch.cuda.current_stream().cuda_stream
+        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        return config
+
+
+def tensor_map(tensor: Tensor, box: Sequence[int]) -> Any:
+    """Tells TMA how to cut boxes from an int8 tensor, and to swizzle their rows of 128 bytes as wgmma reads them."""
+    return checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            tensor.dim(),
+            tensor.data_ptr(),
+            [driver.cuuint64_t(size) for size in reversed(tensor.shape)],
+            [driver.cuuint64_t(stride) for stride in reversed(tensor.stride()[:-1])],
+            [driver.cuuint32_t(size) for size in reversed(box)],
+            [driver.cuuint32_t(1)] * tensor.dim(),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+
+
+def _c_value(argument: Any) -> Any:
+    match argument:
+        case Tensor():
+            return ctypes.c_void_p(argument.data_ptr())
+        case None:
+            return ctypes.c_void_p()
+        case int():
+            return ctypes.c_int(argument)
+        case float():
+            return ctypes.c_float(argument)
+    return argument

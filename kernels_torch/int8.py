@@ -1,0 +1,86 @@
+"""int8 operands, with one scale for each token and one for each output channel.
+
+A few channels of a trained model are far larger than the rest, and would use up the whole scale. So both operands are
+first rotated, 64 channels at a time, by a Hadamard matrix. That spreads the outliers and leaves the product unchanged.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .norm import gated_norm, rms_norm
+from .tables import Rows
+
+ROTATION = 64  # channels that are rotated together
+PANEL = 128  # channels that a GEMM reads in one step
+LARGEST = 127
+SMALLEST_PEAK = 1e-12  # gives a row of zeros a scale
+PACKED_ROWS = 2048  # weight rows quantised at once, which bounds the fp32 copy
+
+
+@dataclass(frozen=True)
+class Int8Rows:
+    values: Tensor  # [rows, channels]. Rows lie a whole number of panels apart.
+    scales: Tensor  # [rows], fp32
+    source: Tensor | None = None  # the rows before rotation, where a projection in full precision reads them too
+
+    def __len__(self) -> int:
+        return len(self.scales)
+
+    @classmethod
+    def empty(cls, rows: int, channels: int, device: torch.device) -> "Int8Rows":
+        values = torch.empty(rows, channels + -channels % PANEL, dtype=torch.int8, device=device)
+        return cls(values[:, :channels], torch.empty(rows, dtype=torch.float32, device=device))
+
+    def index_select(self, dim: int, index: Tensor) -> "Int8Rows":
+        picked = Int8Rows.empty(len(index), self.values.shape[1], index.device)
+        picked.values.copy_(self.values.index_select(dim, index))
+        return replace(picked, scales=self.scales.index_select(dim, index))
+
+
+@dataclass(frozen=True)
+class Int8Weight:
+    panels: Tensor  # [channels / PANEL, outputs, PANEL], the last panel ending in zeros
+    scales: Tensor  # [outputs], fp32
+
+    def __len__(self) -> int:
+        return len(self.scales)
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "Int8Weight":
+        values, scales = zip(*map(_rotate_and_round, weight.split(PACKED_ROWS)), strict=True)
+        padded = F.pad(torch.cat(values), (0, -weight.shape[1] % PANEL))
+        return cls(padded.unflatten(1, (-1, PANEL)).transpose(0, 1), torch.cat(scales))
+
+
+def quantise(x: Tensor, rows: Rows[Tensor]) -> Int8Rows:
+    out = Int8Rows.empty(len(x), x.shape[1], x.device)
+    for chunk in rows.slices():
+        out.values[chunk], out.scales[chunk] = _rotate_and_round(x[chunk])
+    return out
+
+
+def rms_norm_int8(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, keep: bool, rows: Rows[Tensor]) -> Int8Rows:
+    normed = rms_norm(x, gain, eps, dtype, rows)
+    return replace(quantise(normed, rows), source=normed if keep else None)
+
+
+def gated_norm_int8(x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Tensor]) -> Int8Rows:
+    return quantise(gated_norm(x, gate, gain, eps, rows).flatten(1), rows)
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Entry (i, j) of the matrix is 1/8, negated if i and j have an odd number of bits in common."""
+    index = torch.arange(ROTATION, device=x.device)
+    common = index[:, None] & index
+    parity = torch.stack([common >> bit for bit in range(ROTATION.bit_length())]).sum(0) & 1
+    hadamard = torch.where(parity == 1, -1.0, 1.0) * ROTATION**-0.5
+    return torch.matmul(x.float().unflatten(-1, (-1, ROTATION)), hadamard).flatten(-2)
+
+
+def _rotate_and_round(x: Tensor) -> tuple[Tensor, Tensor]:
+    rotated = rotate(x)
+    scales = rotated.abs().amax(1).clamp_min(SMALLEST_PEAK) / LARGEST
+    return (rotated / scales[:, None]).round().to(torch.int8), scales

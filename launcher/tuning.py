@@ -1,0 +1,37 @@
+"""The `tune` command."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ..engine.engine import check_slab
+from ..engine.model.checkpoint import Checkpoint
+from ..engine.model.config import DecoderConfig
+from ..engine.tuning import tune as measure
+from ..platforms import select_platform
+from ..platforms.tuning_table import TuningTable
+from .flags import EngineFlags, with_engine_flags
+
+SHOWN_ROWS = (64, 256, 1024)  # and the most
+
+
+@with_engine_flags
+def tune(flags: EngineFlags) -> None:
+    """Find this GPU's fastest kernels for a model, and keep them for later starts. Downloads no weights."""
+    check_slab(flags.max_num_batched_tokens)
+    platform = select_platform(flags.platform, flags.kernels, flags.dtype, flags.quantization)
+    config = Checkpoint.open(flags.model, flags.revision).parse(DecoderConfig, "config.json")
+    table = measure(config, platform, flags.max_num_batched_tokens)
+    Console().print(_summary(table))
+    print(f"Stored in {table.store()}")
+
+
+def _summary(table: TuningTable) -> Table:
+    summary = Table("Op", "Rows", "Fastest", "µs", "Triton", "Vendor", box=box.SIMPLE_HEAD, title=table.device)
+    for shape, by_rows in table.shapes.items():
+        for rows in sorted({*SHOWN_ROWS, max(by_rows)} & by_rows.keys()):
+            times = by_rows[rows]
+            by_source = {name.split()[0]: str(time) for name, time in times.items()}
+            best = min((name for name in times if not name.startswith("vendor")), key=times.__getitem__)
+            summary.add_row(shape, str(rows), best, str(times[best]), by_source["triton"], by_source["vendor"])
+    return summary

@@ -1,0 +1,70 @@
+"""The GEMMs that a GPU can run, and the choice among them by shape and rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..kernels_torch.int8 import Int8Rows
+from ..kernels_torch.linear import Activation, Epilogue, Gemm, Weight
+from ..kernels_torch.tables import Rows
+from .tuning_table import TuningTable
+
+
+class GemmShape(NamedTuple):
+    precision: str  # bf16 or int8
+    epilogue: Epilogue
+    columns: int
+    depth: int
+
+    @classmethod
+    def of(cls, x: Activation, weight: Weight, epilogue: Epilogue) -> "GemmShape":
+        if isinstance(x, Int8Rows):
+            return cls("int8", epilogue, len(weight), x.values.shape[1])
+        return cls("bf16", epilogue, len(weight), x.shape[1])
+
+    def __str__(self) -> str:
+        return f"{self.precision} {self.epilogue} {self.columns}x{self.depth}"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    source: str  # triton, cuda, hip or vendor
+    tile: str
+    precision: str
+    run: Gemm
+    suits: Callable[[Epilogue, int, int], bool] = lambda epilogue, columns, depth: True
+    precompile: Callable[[Epilogue], object] = lambda epilogue: None  # safe on any thread
+
+    @property
+    def name(self) -> str:
+        """As tuning tables give it."""
+        return f"{self.source} {self.tile}"
+
+
+class Gemms:
+    """Serves the `linear` op. Where the table is silent, the first candidate that suits a shape takes it."""
+
+    def __init__(self, candidates: Sequence[Candidate], table: TuningTable) -> None:
+        self.candidates, self.table = candidates, table
+        self.source = "+".join(sorted({candidate.source for candidate in candidates}))
+        self._chosen: dict[tuple[GemmShape, int], Candidate] = {}
+
+    def __call__(
+        self, x: Activation, weight: Weight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor]
+    ) -> None:
+        self.choose(GemmShape.of(x, weight, epilogue), len(x)).run(x, weight, bias, out, epilogue, rows)
+
+    def suiting(self, shape: GemmShape) -> list[Candidate]:
+        return [each for each in self.candidates if each.precision == shape.precision and each.suits(*shape[1:])]
+
+    def choose(self, shape: GemmShape, rows: int) -> Candidate:
+        if (shape, rows) not in self._chosen:
+            named = {candidate.name: candidate for candidate in self.suiting(shape)}
+            self._chosen[shape, rows] = named[self.table.fastest(str(shape), rows, named) or next(iter(named))]
+        return self._chosen[shape, rows]
+
+    def is_tuned(self, precision: str) -> bool:
+        """Whether the table knows any shape of that precision that has run so far."""
+        return any(shape.precision == precision and str(shape) in self.table.shapes for shape, _ in self._chosen)

@@ -1,0 +1,55 @@
+"""What `oneread tune` measured on one model of GPU. A few tables ship with oneread, and a user's own go over them."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from ..errors import StartupError
+from ..storage import cache_folder, write_whole
+
+SHIPPED = Path(__file__).parent / "tables"
+
+Times = dict[str, float]  # microseconds, by candidate
+
+
+class TuningTable(BaseModel):
+    format: Literal["oneread-tuning"] = "oneread-tuning"
+    format_version: Literal[1] = 1
+    device: str
+    shapes: dict[str, dict[int, Times]] = {}  # by shape, then by rows
+
+    @classmethod
+    def for_device(cls, device: str) -> "TuningTable":
+        shipped, own = (
+            cls.read(folder / _file_name(device), device) for folder in (SHIPPED, cache_folder() / "tables")
+        )
+        return cls(device=device, shapes=shipped.shapes | own.shapes)
+
+    @classmethod
+    def read(cls, path: Path, device: str) -> "TuningTable":
+        try:
+            return cls.model_validate_json(path.read_bytes()) if path.exists() else cls(device=device)
+        except (OSError, ValidationError) as error:
+            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            raise StartupError(f"{path} is not a tuning table ({cause}). Delete it, and run oneread tune.") from error
+
+    def store(self) -> Path:
+        """Add these shapes to the user's own table."""
+        path = cache_folder() / "tables" / _file_name(self.device)
+        joined = TuningTable(device=self.device, shapes=self.read(path, self.device).shapes | self.shapes)
+        write_whole(path, joined.model_dump_json().replace("},", "},\n").encode() + b"\n")
+        return path
+
+    def fastest(self, shape: str, rows: int, allowed: Collection[str]) -> str | None:
+        """At the fewest measured rows that cover these, or failing that at the most."""
+        if not (by_rows := self.shapes.get(shape)):
+            return None
+        times = by_rows[min((each for each in by_rows if each >= rows), default=max(by_rows))]
+        return min((name for name in times if name in allowed), key=times.__getitem__, default=None)
+
+
+def _file_name(device: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", device.lower()).strip("-") + ".json"

@@ -1,0 +1,70 @@
+"""The vendor's BLAS and attention, as torch offers them. They give a row other bits in another batch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..kernels_torch.attention import Attention
+from ..kernels_torch.linear import Activation, Epilogue, Weight, write
+from ..kernels_torch.rope import KeyValues
+from ..kernels_torch.tables import NONE, Rows, Span
+from .gemms import Candidate
+from .tuning_table import TuningTable
+
+LONG_STATE = 16_384  # tokens. The library plans anew for each length, which a shorter state does not repay.
+BACKENDS = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)
+
+
+def linear(
+    x: Activation, weight: Weight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor]
+) -> None:
+    """In full precision only: BLAS cannot read int8 panels. It computes the padding rows too."""
+    assert isinstance(x, Tensor)
+    assert isinstance(weight, Tensor)
+    if epilogue == "store" and bias is None:
+        torch.mm(x, weight.T, out=out)
+    else:
+        write(out, F.linear(x, weight), bias, epilogue)
+
+
+BLAS = Candidate("vendor", "BLAS", "bf16", linear)
+
+
+def attention(
+    q: Tensor, memory: KeyValues, gate: Tensor | None, scale: float, spans: Tensor, rows: Rows[Tensor]
+) -> Tensor:
+    """For rows that all lie in one bidirectional root."""
+    span = Span(*spans[rows.live_chunks()[0].span].tolist())
+    keys, values = (part[None, :, span.start : span.start + span.size] for part in memory)
+    with sdpa_kernel(list(BACKENDS), set_priority=True):
+        mixed = F.scaled_dot_product_attention(q.transpose(0, 1)[None], keys, values, scale=scale, enable_gqa=True)
+    out = mixed[0].transpose(0, 1).contiguous()
+    return out if gate is None else out.mul_(gate.sigmoid())
+
+
+def attention_shape(q: Tensor, memory: KeyValues) -> str:
+    return f"attention {q.shape[1]}/{len(memory.keys)}x{q.shape[2]}"
+
+
+class AttentionChoice:
+    """The vendor's attention for the slabs of a long state, if the table found it faster. Ours for all else."""
+
+    source = "triton+vendor"
+
+    def __init__(self, ours: Attention, table: TuningTable) -> None:
+        self.ours, self.table = ours, table
+
+    def __call__(
+        self, q: Tensor, memory: KeyValues, gate: Tensor | None, scale: float, spans: Tensor, rows: Rows[Tensor]
+    ) -> Tensor:
+        faster = self.table.fastest(attention_shape(q, memory), len(q), ("triton", "vendor")) == "vendor"
+        # A graph cannot stop to read the tables.
+        theirs = faster and not torch.cuda.is_current_stream_capturing() and _in_one_long_root(spans, rows)
+        return (attention if theirs else self.ours)(q, memory, gate, scale, spans, rows)
+
+
+def _in_one_long_root(spans: Tensor, rows: Rows[Tensor]) -> bool:
+    chunks = rows.live_chunks()
+    span = Span(*spans[chunks[0].span].tolist())
+    return chunks[-1].span == chunks[0].span and span.parent == NONE and not span.causal and span.size >= LONG_STATE

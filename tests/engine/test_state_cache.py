@@ -1,0 +1,112 @@
+"""The state cache's books. That a hit gives a miss's bits is in test_same_bits.py."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings, strategies
+
+from oneread import Engine, StartupError
+from oneread.engine.runtime.state_cache import StateCache
+from oneread.kernels_torch.tables import PAGE
+from support.forests import segment
+from support.media import photo
+from support.requests import TICKET
+
+
+def state(length):
+    return segment(length, segment(5))
+
+
+def cache(slots=3, pages=6):
+    return StateCache(2 * slots * pages, bytes_per_slot=pages, bytes_per_page=slots)
+
+
+def read(cache, *lengths):
+    """Which of the states were spared."""
+    forest = [state(length) for length in lengths]
+    with cache.visit(forest) as reuse:
+        return [reuse.skips(tree) for tree in forest]
+
+
+def held(cache):
+    return [length for length in range(1, 8 * PAGE) if cache.work(state(length)).rows == 5]
+
+
+def test_the_least_recently_used_state_leaves_first_for_a_slot_or_for_pages():
+    small = cache()
+    assert read(small, 64, 65, 66) == [False] * 3
+    assert read(small, 64) == [True]
+    read(small, 67)
+    assert held(small) == [64, 66, 67]
+    read(small, 4 * PAGE)
+    assert held(small) == [67, 4 * PAGE]
+    assert small.counts == (1, 5, 64)
+
+
+def test_a_state_too_short_or_too_long_to_keep_drops_no_other():
+    small = cache()
+    read(small, 64, 65, 66)
+    read(small, 63, 6 * PAGE + 1)
+    assert held(small) == [64, 65, 66]
+
+
+def test_equal_states_in_one_pass_are_read_once_even_with_no_cache():
+    assert read(StateCache(0, 1, 1), 9, 70, 9, 70, 70) == [False, False, True, True, True]
+
+
+def test_a_pass_that_fails_or_is_dropped_leaves_nothing_half_written():
+    small = cache()
+    read(small, 64)
+    with pytest.raises(GeneratorExit), small.visit([state(64), state(65)]):
+        raise GeneratorExit
+    assert held(small) == [64]
+    assert read(small, 65, 66) + read(small, 64, 65, 66) == [False] * 2 + [True] * 3
+
+
+def test_tokens_positions_and_the_mask_all_tell_states_apart():
+    one = state(70)
+    others = [
+        replace(one, causal=True),
+        *(replace(one, **{name: getattr(one, name) + 1}) for name in ("tokens", "positions")),
+    ]
+    assert len({each.digest for each in (one, *others)}) == 4
+    assert replace(one, children=(segment(9),)).digest == one.digest
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(strategies.lists(strategies.lists(strategies.sampled_from([64, 65, 130, 200, 300]), max_size=3), min_size=1))
+def test_what_a_pass_loads_is_what_was_saved_while_a_long_pass_is_in_progress(passes):
+    small, slots, pages = cache(), np.zeros(3), np.zeros(6)  # each holds the length of the state that wrote it
+
+    def run(reuse):
+        for tree, entry in reuse.saved.items():
+            slots[entry.slot] = pages[entry.pages] = len(tree.tokens)
+
+    def check(entries):
+        for tree, entry in entries.items():
+            assert len(entry.pages) * PAGE >= len(tree.tokens)
+            assert {slots[entry.slot], *pages[entry.pages]} == {len(tree.tokens)}
+
+    for long_pass in passes[:3]:
+        with small.visit([state(length) for length in long_pass]) as outer:
+            for lengths in passes:
+                with small.visit([state(length) for length in lengths]) as inner:
+                    run(inner)
+                    check(inner.loaded | inner.saved)
+            run(outer)
+            check(outer.loaded | outer.saved)
+
+
+def test_a_picture_is_part_of_its_state(tiny):
+    requests = [TICKET | {"images": [photo(256, 256, seed)]} for seed in (0, 1, 0)]
+    with Engine(tiny, platform="cpu") as engine:
+        first, other, again = (engine.system_one(**request) for request in requests)
+        assert first == again != other
+        assert engine.cache_counts[:2] == (1, 2)
+
+
+@pytest.mark.parametrize(("gib", "cause"), [(-1, "0 or more"), (float("nan"), "0 or more"), (1e6, "does not fit")])
+def test_an_impossible_size_is_refused(tiny, gib, cause):
+    with pytest.raises(StartupError, match=cause):
+        Engine(tiny, platform="cpu", state_cache_gib=gib)

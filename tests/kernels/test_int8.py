@@ -1,0 +1,86 @@
+"""The int8 kernels against their torch definitions, and those against the product that they stand for."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from oneread.kernels_torch import int8
+from oneread.kernels_torch.linear import linear
+from oneread.platforms import select_platform
+from support.forests import segment, tables
+from support.tensors import DEVICE, activation, assert_rows_close, product, random
+
+EPILOGUES = ("store", "add", "swiglu")
+
+
+def operands(slab, columns, depth):
+    x = int8.quantise(activation(slab, depth), slab.rows)
+    x.scales[int(slab.rows.count) :] = torch.nan
+    weight = int8.Int8Weight.of(random(columns, depth) * depth**-0.5)
+    return x, replace(weight, panels=weight.panels.contiguous())
+
+
+def assert_same_steps(actual, expected, rows, share=0.01):
+    """A value that lies near the middle between two steps may round either way."""
+    live = slice(int(rows.count))
+    steps = (actual.values[live].int() - expected.values[live].int()).abs()
+    assert steps.max() <= 1
+    assert steps.float().mean() < share
+    torch.testing.assert_close(actual.scales[live], expected.scales[live], rtol=2**-8, atol=0)
+
+
+def test_rotation_spreads_outliers_and_keeps_the_product(slab):
+    x, weight = activation(slab, 960, dtype=torch.float32), random(96, 960, dtype=torch.float32)
+    x[:, [5, 700]] *= 100
+    weight[:, [5, 700]] /= 100
+    torch.testing.assert_close(int8.rotate(int8.rotate(weight)), weight)
+    actual = product(linear, int8.quantise(x, slab.rows), int8.Int8Weight.of(weight), "add", slab.rows) - 1
+    steps = x.abs().amax(1, keepdim=True) / int8.LARGEST
+    live, exact, unrotated = int(slab.rows.count), x @ weight.T, (x / steps).round() * steps @ weight.T
+    assert (actual - exact)[:live].norm() < (unrotated - exact)[:live].norm() / 5
+
+
+@pytest.mark.parametrize("width", [192, 5120, 17408])
+def test_quantise(kernels, width):
+    [slab] = tables([segment(5)], DEVICE).slabs
+    x = activation(slab, width)
+    x[1], x[2, -1], x[3, 0] = 0, 300, -300
+    assert_same_steps(kernels.quantise(x, slab.rows), int8.quantise(x, slab.rows), slab.rows, share=1e-3)
+    x[4, 77] = torch.nan
+    assert kernels.quantise(x, slab.rows).scales[:5].isnan().tolist() == [False] * 4 + [True]
+
+
+@pytest.mark.parametrize(("width", "heads"), [(576, 3), (5120, 48)])
+def test_norms_that_quantise(kernels, width, heads):
+    [slab] = tables([segment(5)], DEVICE).slabs
+    x, gain = activation(slab, width, dtype=torch.float32), random(width, dtype=torch.float32)
+    expected = int8.rms_norm_int8(x, gain, 0.1, torch.bfloat16, True, slab.rows)
+    for keep in (False, True):
+        actual = kernels.rms_norm_int8(x, gain, 0.1, torch.bfloat16, keep, slab.rows)
+        assert_same_steps(actual, expected, slab.rows)
+    assert_rows_close(actual.source, expected.source, slab.rows)
+
+    gated = activation(slab, heads, 128), activation(slab, heads + 2, 128)[:, 2:], gain[:128], 0.1, slab.rows
+    assert_same_steps(kernels.gated_norm_int8(*gated), int8.gated_norm_int8(*gated), slab.rows)
+
+
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_every_triton_tile_is_exact(kernels, slab, epilogue):
+    x, weight = operands(slab, 304, 320)
+    expected = product(linear, x, weight, epilogue, slab.rows)
+    for candidate in (each for each in kernels.linear.candidates if each.precision == "int8"):
+        actual = product(candidate.run, x, weight, epilogue, slab.rows)
+        torch.testing.assert_close(actual, expected, rtol=2**-7 if epilogue == "swiglu" else 0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 48, 576), (337, 1104, 5120), (4500, 2576, 960)])
+def test_every_candidate_of_this_gpu_gives_the_same_bits(epilogue, rows, columns, depth):
+    [slab] = tables([segment(rows)], DEVICE, max_rows=8192).slabs
+    (x, weight), gemms = operands(slab, columns, depth), select_platform("auto", "auto", "auto").kernels.linear
+    first, *others = (each for each in gemms.candidates if each.precision == "int8")
+    expected = product(first.run, x, weight, epilogue, slab.rows)
+    assert_rows_close(expected, product(linear, x, weight, epilogue, slab.rows), slab.rows)
+    assert [each.name for each in others if not product(each.run, x, weight, epilogue, slab.rows).equal(expected)] == []

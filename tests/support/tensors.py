@@ -1,0 +1,34 @@
+"""Inputs for the kernels' tests. Padding is NaN, so reading it shows."""
+
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def random(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def activation(slab, *shape, dtype=torch.bfloat16):
+    x = random(len(slab.tokens), *shape, dtype=dtype)
+    x[int(slab.rows.count) :] = torch.nan
+    return x
+
+
+def poisoned(*shape, dtype=torch.bfloat16):
+    return torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
+
+
+def assert_rows_close(actual, expected, rows=None, tolerance=2**-8):
+    """Row by row, so that one wrong row cannot hide among right ones. 2^-8 is one bf16 rounding."""
+    live = slice(None if rows is None else int(rows.count))
+    actual, expected = (x[live].float().flatten(1) for x in (actual, expected))
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
+
+
+def product(gemm, x, weight, epilogue, rows, bias=None, dtype=torch.bfloat16):
+    """ "add" adds to ones."""
+    columns = len(weight) // 2 if epilogue == "swiglu" else len(weight)
+    out = torch.ones(len(x), columns, dtype=torch.float32 if epilogue == "add" else dtype, device=DEVICE)
+    gemm(x, weight, bias, out, epilogue, rows)
+    return out
