@@ -24,7 +24,7 @@ struct Stage { char x[ROWS][PANEL], weight[COLUMNS][PANEL]; };
 struct Shared {
     union {
         Stage stages[STAGES];
-        int4 inbox[SPLIT > 1 ? SPLIT - 1 : 1][(STRIPS + SPLIT - 1) / SPLIT][BLOCKS][2][MULTIPLIERS];
+        int4 inbox[SPLIT > 1 ? SPLIT - 1 : 1][SPLIT > 1 ? (STRIPS + SPLIT - 1) / SPLIT : 1][BLOCKS][2][MULTIPLIERS];
     };
     float scales[GROUPS][COLUMNS];
     Barrier full[STAGES], empty[STAGES];

@@ -5,6 +5,7 @@ first rotated, 64 channels at a time, by a Hadamard matrix. That spreads the out
 """
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -48,6 +49,11 @@ class Int8Weight:
     def __len__(self) -> int:
         return len(self.scales)
 
+    @property
+    def matrix(self) -> Tensor:
+        """[outputs, channels and the zeros]"""
+        return self.panels.transpose(0, 1).flatten(1)
+
     @classmethod
     def of(cls, weight: Tensor) -> "Int8Weight":
         values, scales = zip(*map(_rotate_and_round, weight.split(PACKED_ROWS)), strict=True)
@@ -72,12 +78,16 @@ def gated_norm_int8(x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Row
 
 
 def rotate(x: Tensor) -> Tensor:
+    return torch.matmul(x.float().unflatten(-1, (-1, ROTATION)), _hadamard(x.device)).flatten(-2)
+
+
+@cache
+def _hadamard(device: torch.device) -> Tensor:
     """Entry (i, j) of the matrix is 1/8, negated if i and j have an odd number of bits in common."""
-    index = torch.arange(ROTATION, device=x.device)
+    index = torch.arange(ROTATION, device=device)
     common = index[:, None] & index
     parity = torch.stack([common >> bit for bit in range(ROTATION.bit_length())]).sum(0) & 1
-    hadamard = torch.where(parity == 1, -1.0, 1.0) * ROTATION**-0.5
-    return torch.matmul(x.float().unflatten(-1, (-1, ROTATION)), hadamard).flatten(-2)
+    return torch.where(parity == 1, -1.0, 1.0) * ROTATION**-0.5
 
 
 def _rotate_and_round(x: Tensor) -> tuple[Tensor, Tensor]:

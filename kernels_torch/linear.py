@@ -8,7 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .int8 import Int8Rows, Int8Weight
-from .tables import CHUNK, Rows
+from .tables import Rows
+
+# fp32 holds any sum of this many int8 products exactly. torch's own int8 product is far slower on many CPUs.
+EXACT_DEPTH = 1024
 
 # "add" adds to the fp32 `out`. "swiglu" is silu(gate) * up, where the weight's rows alternate: gate, up, gate, ...
 Epilogue = Literal["store", "add", "swiglu", "gelu_erf", "gelu_tanh"]
@@ -27,10 +30,10 @@ def linear(
 def product(x: Activation, weight: Weight, chunk: slice) -> Tensor:
     """In fp32. In int8 the sums are exact, and each of the three steps after them rounds once, in this order."""
     if isinstance(x, Int8Rows) and isinstance(weight, Int8Weight):
-        values, matrix = x.values[chunk], weight.panels.transpose(0, 1).flatten(1)
-        # A GPU's int8 product refuses very few rows.
-        padded = F.pad(values, (0, matrix.shape[1] - values.shape[1], 0, max(0, CHUNK - len(values))))
-        return torch._int_mm(padded, matrix.T)[: len(values)].float() * x.scales[chunk, None] * weight.scales
+        matrix = weight.matrix[:, : x.values.shape[1]]
+        pieces = zip(x.values[chunk].split(EXACT_DEPTH, 1), matrix.split(EXACT_DEPTH, 1), strict=True)
+        sums = torch.stack([F.linear(a.float(), b.float()).int() for a, b in pieces]).sum(0)
+        return sums.float() * x.scales[chunk, None] * weight.scales
     assert isinstance(x, Tensor)
     assert isinstance(weight, Tensor)
     return F.linear(x[chunk].clone(), weight).float()  # a fresh copy: BLAS rounding can depend on alignment

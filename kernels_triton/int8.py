@@ -1,4 +1,4 @@
-"""Rotation and quantisation, alone or fused with the norm before them. One program to a row.
+"""Rotation and quantisation, alone or fused with the norm before them. A program takes every few rows.
 
 A row is a matrix of 64-channel blocks, so the matrix units rotate it. Tiles are powers of two, so it is held as a head
 and a tail: the 272 blocks of a 17,408-wide row are 256 and 16.
@@ -16,94 +16,97 @@ from ..kernels_torch.int8 import Int8Rows
 from ..kernels_torch.tables import Rows
 from .norm import gated_row
 from .overlap import take_turn
-from .tiles import Launch
+from .tiles import RowTile
 
 ROTATION = tl.constexpr(int8.ROTATION)
 LARGEST = tl.constexpr(int8.LARGEST)
 SMALLEST_PEAK = tl.constexpr(int8.SMALLEST_PEAK)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in a float's low bits
 FEWEST_BLOCKS = 16  # that the matrix units take
-WIDE_BLOCKS = 128  # a head of more takes twice the warps
+WIDE_BLOCKS = 128
 
 
-def quantise(x: Tensor, rows: Rows[Tensor], *, launch: Launch) -> Int8Rows:
+def quantise(x: Tensor, rows: Rows[Tensor], *, launch: RowTile) -> Int8Rows:
     return _launch(x, None, 0.0, None, rows, launch)
 
 
 def rms_norm_int8(
-    x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, keep: bool, rows: Rows[Tensor], *, launch: Launch
+    x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, keep: bool, rows: Rows[Tensor], *, launch: RowTile
 ) -> Int8Rows:
     return _launch(x, gain, eps, torch.empty_like(x, dtype=dtype) if keep else None, rows, launch)
 
 
 def gated_norm_int8(
-    x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Tensor], *, launch: Launch
+    x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Tensor], *, launch: RowTile
 ) -> Int8Rows:
     _, heads, dim = x.shape
     out = Int8Rows.empty(len(x), heads * dim, x.device)
     block = max(triton.next_power_of_2(heads), FEWEST_BLOCKS * int8.ROTATION // dim)
-    _gated_quantise[(len(x),)](
+    _gated_quantise[(min(len(x), launch.programs),)](
         x, gate, gain, out.values, out.scales, rows.count, eps, gate.stride(0), out.values.stride(0),
-        HEADS=heads, BLOCK=block, DIM=dim, **launch.options,
+        HEADS=heads, BLOCK=block, DIM=dim, STAGES=launch.stages, **_widened(launch, block * dim // int8.ROTATION).options,
     )  # fmt: skip
     return out
 
 
 def _launch(
-    x: Tensor, gain: Tensor | None, eps: float, source: Tensor | None, rows: Rows[Tensor], launch: Launch
+    x: Tensor, gain: Tensor | None, eps: float, source: Tensor | None, rows: Rows[Tensor], launch: RowTile
 ) -> Int8Rows:
     out, blocks = Int8Rows.empty(len(x), x.shape[1], x.device), x.shape[1] // int8.ROTATION
     head = max(FEWEST_BLOCKS, triton.next_power_of_2(blocks) // 2)
     tail = max(FEWEST_BLOCKS, triton.next_power_of_2(max(1, blocks - head)))
-    launch = replace(launch, warps=2 * launch.warps) if head + tail > WIDE_BLOCKS else launch
-    _quantise[(len(x),)](
+    _quantise[(min(len(x), launch.programs),)](
         x, gain, source, out.values, out.scales, rows.count, eps, out.values.stride(0),
-        WIDTH=x.shape[1], HEAD=head, TAIL=tail, **launch.options,
+        WIDTH=x.shape[1], HEAD=head, TAIL=tail, STAGES=launch.stages, **_widened(launch, head + tail).options,
     )  # fmt: skip
     return replace(out, source=source)
+
+
+def _widened(launch: RowTile, blocks: int) -> RowTile:
+    return replace(launch, warps=2 * launch.warps) if blocks >= WIDE_BLOCKS else launch
 
 
 @triton.jit
 def _quantise(
     x, gain, source, values, scales, row_count, eps, values_stride,
-    WIDTH: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """With a gain, an RMS norm comes first."""
-    row, count = tl.program_id(0).to(tl.int64), tl.load(row_count)
-    take_turn(OVERLAP)
-    if row >= count:
-        return
+    count, hadamard = tl.load(row_count), _hadamard()
     at_head, at_tail = _channels(0, HEAD), _channels(HEAD, TAIL)
     in_head, in_tail = at_head < WIDTH, at_tail < WIDTH
-    head, tail = tl.load(x + row * WIDTH + at_head, in_head, 0.0), tl.load(x + row * WIDTH + at_tail, in_tail, 0.0)
     if gain is not None:
         head_gain, tail_gain = tl.load(gain + at_head, in_head, 0.0), tl.load(gain + at_tail, in_tail, 0.0)
-        shrink = tl.rsqrt((_total(head * head) + _total(tail * tail)) / WIDTH + eps)
-        head, tail = (head * shrink * head_gain).to(tl.bfloat16), (tail * shrink * tail_gain).to(tl.bfloat16)
-    if source is not None:
-        tl.store(source + row * WIDTH + at_head, head, in_head)
-        tl.store(source + row * WIDTH + at_tail, tail, in_tail)
+    take_turn(OVERLAP)
+    for index in tl.range(tl.program_id(0), count, tl.num_programs(0), num_stages=STAGES):
+        row = tl.cast(index, tl.int64)
+        head, tail = tl.load(x + row * WIDTH + at_head, in_head, 0.0), tl.load(x + row * WIDTH + at_tail, in_tail, 0.0)
+        if gain is not None:
+            shrink = tl.rsqrt((_total(head * head) + _total(tail * tail)) / WIDTH + eps)
+            head, tail = (head * shrink * head_gain).to(tl.bfloat16), (tail * shrink * tail_gain).to(tl.bfloat16)
+        if source is not None:
+            tl.store(source + row * WIDTH + at_head, head, in_head)
+            tl.store(source + row * WIDTH + at_tail, tail, in_tail)
 
-    hadamard = _hadamard()
-    head, tail = tl.dot(head, hadamard), tl.dot(tail, hadamard)
-    stretch = _keep_scale(scales + row, tl.maximum(_peak(head), _peak(tail)))
-    tl.store(values + row * values_stride + at_head, _rounded(head * stretch), in_head)
-    tl.store(values + row * values_stride + at_tail, _rounded(tail * stretch), in_tail)
+        turned_head, turned_tail = tl.dot(head, hadamard), tl.dot(tail, hadamard)
+        stretch = _keep_scale(scales + row, tl.maximum(_peak(turned_head), _peak(turned_tail)))
+        tl.store(values + row * values_stride + at_head, _rounded(turned_head * stretch), in_head)
+        tl.store(values + row * values_stride + at_tail, _rounded(turned_tail * stretch), in_tail)
 
 
 @triton.jit
 def _gated_quantise(
     x, gate, gain, values, scales, row_count, eps, gate_stride, values_stride,
-    HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    row, count = tl.program_id(0).to(tl.int64), tl.load(row_count)
+    count, hadamard, at = tl.load(row_count), _hadamard(), _channels(0, BLOCK * DIM // ROTATION)
     take_turn(OVERLAP)
-    if row >= count:
-        return
-    normed = gated_row(x + row * (HEADS * DIM), gate + row * gate_stride, gain, eps, HEADS, BLOCK, DIM)
-    rotated = tl.dot(normed.reshape(BLOCK * DIM // ROTATION, ROTATION), _hadamard())
-    stretch, at = _keep_scale(scales + row, _peak(rotated)), _channels(0, BLOCK * DIM // ROTATION)
-    tl.store(values + row * values_stride + at, _rounded(rotated * stretch), at < HEADS * DIM)
+    for index in tl.range(tl.program_id(0), count, tl.num_programs(0), num_stages=STAGES):
+        row = tl.cast(index, tl.int64)
+        normed = gated_row(x + row * (HEADS * DIM), gate + row * gate_stride, gain, eps, HEADS, BLOCK, DIM)
+        turned = tl.dot(normed.reshape(BLOCK * DIM // ROTATION, ROTATION), hadamard)
+        stretch = _keep_scale(scales + row, _peak(turned))
+        tl.store(values + row * values_stride + at, _rounded(turned * stretch), at < HEADS * DIM)
 
 
 @triton.jit

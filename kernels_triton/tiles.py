@@ -83,6 +83,11 @@ class ScanTile(Launch):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RowTile(Launch):
+    programs: int  # at most. Each takes every few rows, and with two stages loads one while it works on another.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Tiles:
     gemm: GemmTiles
     int8_gemm: GemmTiles  # each as deep as a panel
@@ -90,4 +95,5 @@ class Tiles:
     solve: Launch
     scan: ScanTile
     twig: ScanTile
-    rowwise: Launch  # norms, quantisation, RoPE, the convolution, copies and the readout
+    quantise: RowTile
+    rowwise: Launch  # norms, RoPE, the convolution, copies and the readout

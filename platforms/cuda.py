@@ -6,7 +6,7 @@ import torch
 
 from ..errors import StartupError
 from ..kernels_torch.int8 import PANEL
-from ..kernels_triton.tiles import AttentionTile, GemmTile, GemmTiles, Launch, ScanTile, Tiles, at_panel_depth
+from ..kernels_triton.tiles import AttentionTile, GemmTile, GemmTiles, Launch, RowTile, ScanTile, Tiles, at_panel_depth
 from .device import Device, Native
 from .gemms import Candidate
 
@@ -51,10 +51,7 @@ def hopper_gemms() -> list[Candidate]:
         *(Tile(64, columns) for columns in (96, 128, 144)),
         *(Tile(rows, columns, sharers=2) for rows in (128, 192, 256) for columns in (112, 128, 144)),
         *(Tile(256, columns, sharers=2) for columns in (80, 160, 176, 192)),
-        *(
-            Tile(rows, columns, sharers=2)
-            for rows, columns in ((128, 256), (192, 160), (192, 256), (320, 128), (384, 128))
-        ),
+        *(Tile(rows, columns, sharers=2) for rows, columns in ((128, 256), (192, 160), (320, 128), (384, 128))),
         *(Tile(rows, 128) for rows in (128, 256)),
         Tile(256, 192),
         *(Tile(rows, 128, split=3) for rows in (64, 128, 192, 256, 320, 384)),
@@ -90,8 +87,9 @@ def hopper_tiles(processors: int) -> Tiles:
             AttentionTile(keys=64, warps=4, stages=3, descriptors=True, overlap=True),
         ),
         solve=Launch(warps=4, overlap=True),
-        scan=ScanTile(values=64, warps=4, parent_stages=2, overlap=True),
+        scan=ScanTile(values=64, warps=4, parent_stages=3, overlap=True),
         twig=ScanTile(values=64, warps=4, overlap=True),
+        quantise=RowTile(programs=4 * processors, warps=4, stages=2, overlap=True),
         rowwise=Launch(warps=4, overlap=True),
     )
 
@@ -110,5 +108,6 @@ def portable_tiles(processors: int) -> Tiles:
         solve=Launch(warps=4),
         scan=ScanTile(values=64, warps=4),  # 32 values fault on an H200 with Triton 3.6
         twig=ScanTile(values=64, warps=4),
+        quantise=RowTile(programs=8 * processors, warps=4),
         rowwise=Launch(warps=4),
     )

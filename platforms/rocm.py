@@ -5,7 +5,7 @@ from types import MappingProxyType
 import torch
 
 from ..errors import StartupError
-from ..kernels_triton.tiles import AttentionTile, GemmTile, GemmTiles, Launch, ScanTile, Tiles, at_panel_depth
+from ..kernels_triton.tiles import AttentionTile, GemmTile, GemmTiles, Launch, RowTile, ScanTile, Tiles, at_panel_depth
 from .device import Device
 
 # One matrix instruction and one packing for every tile, so that all of them sum in the same order.
@@ -50,5 +50,6 @@ def tiles(processors: int) -> Tiles:
         solve=Launch(warps=4, backend=MFMA),
         scan=ScanTile(values=32, warps=4, backend=MFMA),
         twig=ScanTile(values=64, warps=4, backend=MFMA),
-        rowwise=Launch(warps=4, backend=MFMA),
+        quantise=RowTile(programs=8 * processors, warps=4, backend=MFMA),
+        rowwise=Launch(warps=4),
     )

@@ -38,9 +38,7 @@ def time_gemms(
     copies = min(MOST_COPIES, -(-ROTATED_BYTES // (shape.columns * shape.depth * (1 if int8 else 2))))
     pack = platform.pack_int8 if int8 else platform.pack
     weights = [pack(_random(platform, shape.columns, shape.depth) * shape.depth**-0.5) for _ in range(copies)]
-    plain = [
-        each.panels.transpose(0, 1).flatten(1)[:, : shape.depth] for each in weights if isinstance(each, Int8Weight)
-    ]
+    plain = [each.matrix[:, : shape.depth] for each in weights if isinstance(each, Int8Weight)]
     for count in row_counts:
         rows, source = _rows(platform, count), _random(platform, count, shape.depth)
         x = platform.kernels.quantise(source, rows) if int8 else source
