@@ -4,6 +4,7 @@ A few channels of a trained model are far larger than the rest, and would use up
 first rotated, 64 channels at a time, by a Hadamard matrix. That spreads the outliers and leaves the product unchanged.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -87,7 +88,7 @@ def _hadamard(device: torch.device) -> Tensor:
     index = torch.arange(ROTATION, device=device)
     common = index[:, None] & index
     parity = torch.stack([common >> bit for bit in range(ROTATION.bit_length())]).sum(0) & 1
-    return torch.where(parity == 1, -1.0, 1.0) * ROTATION**-0.5
+    return torch.where(parity == 1, -1.0, 1.0) / math.sqrt(ROTATION)
 
 
 def _rotate_and_round(x: Tensor) -> tuple[Tensor, Tensor]:

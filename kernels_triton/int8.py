@@ -42,9 +42,10 @@ def gated_norm_int8(
     _, heads, dim = x.shape
     out = Int8Rows.empty(len(x), heads * dim, x.device)
     block = max(triton.next_power_of_2(heads), FEWEST_BLOCKS * int8.ROTATION // dim)
+    launch = _widened(launch, block * dim // int8.ROTATION)
     _gated_quantise[(min(len(x), launch.programs),)](
         x, gate, gain, out.values, out.scales, rows.count, eps, gate.stride(0), out.values.stride(0),
-        HEADS=heads, BLOCK=block, DIM=dim, STAGES=launch.stages, **_widened(launch, block * dim // int8.ROTATION).options,
+        HEADS=heads, BLOCK=block, DIM=dim, STAGES=launch.stages, **launch.options,
     )  # fmt: skip
     return out
 
