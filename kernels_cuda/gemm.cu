@@ -1,8 +1,8 @@
 // The int8 GEMM. One thread feeds a ring of shared-memory stages by TMA, and GROUPS warpgroups multiply them by wgmma.
 //
-// gemm.py defines the tile (GROUPS, BLOCKS, COLUMNS, STAGES), the EPILOGUE, `multiply`, and how a cluster cooperates:
-//   SHARERS  blocks take neighbouring columns. Each loads half of their rows of x, for both.
-//   SPLIT    blocks take one tile, and a part of K each. They add their int32 sums, which is exact.
+// gemm.py defines the tile (GROUPS, BLOCKS, COLUMNS, STAGES), the EPILOGUE, `multiply`, and how blocks pair up:
+//   SHARERS = 2  They take neighbouring columns. Each loads half of their rows of x, for both.
+//   SPLIT = 2    They take one tile, and half of K each. They add their int32 sums, which is exact.
 
 #include "hopper.cuh"
 #include "tile.cuh"
@@ -24,7 +24,7 @@ struct Stage { char x[ROWS][PANEL], weight[COLUMNS][PANEL]; };
 struct Shared {
     union {
         Stage stages[STAGES];
-        int4 inbox[SPLIT > 1 ? SPLIT - 1 : 1][SPLIT > 1 ? (STRIPS + SPLIT - 1) / SPLIT : 1][BLOCKS][2][MULTIPLIERS];
+        int4 inbox[(STRIPS + 1) / 2][BLOCKS][2][MULTIPLIERS];
     };
     float scales[GROUPS][COLUMNS];
     Barrier full[STAGES], empty[STAGES];
@@ -110,27 +110,27 @@ INLINE void accumulate(Sums& sums, Shared& shared, Ring& ring, const Work& work,
     for (int i = 0; i < BLOCKS * 8 * STRIPS; ++i) pin(sums[i / (8 * STRIPS)][i % (8 * STRIPS)]);
 }
 
-// Strip s belongs to block s % SPLIT. The other blocks send it their sums, into the stages that it no longer needs.
-INLINE void join_parts(Sums& sums, Shared& shared, int rank) {
-    sync_cluster();
+// The two blocks of a split own alternate strips. This visits an owner's sums, each four with their place in its inbox.
+template <typename Visit> INLINE void each_four(Sums& sums, Shared& shared, int owner, Visit visit) {
 #pragma unroll
     for (int i = 0; i < STRIPS * BLOCKS * 2; ++i) {
-        int strip = i / (BLOCKS * 2), block = i / 2 % BLOCKS, owner = strip % SPLIT, *four = &sums[block][8 * strip + i % 2 * 4];
-        if (owner != rank)
-            store_in(owner, &shared.inbox[rank - (rank > owner)][strip / SPLIT][block][i % 2][threadIdx.x],
-                     make_int4(four[0], four[1], four[2], four[3]));
+        int strip = i / (BLOCKS * 2), block = i / 2 % BLOCKS, half = i % 2;
+        if (strip % 2 == owner)
+            visit(&sums[block][8 * strip + 4 * half], shared.inbox[strip / 2][block][half][threadIdx.x]);
     }
+}
+
+// Each block sends the other its sums, into the stages that have fallen idle.
+INLINE void join_halves(Sums& sums, Shared& shared, int rank) {
+    int other = rank ^ 1;
     sync_cluster();
-#pragma unroll
-    for (int i = 0; i < STRIPS * BLOCKS * 2; ++i) {
-        int strip = i / (BLOCKS * 2), block = i / 2 % BLOCKS, *four = &sums[block][8 * strip + i % 2 * 4];
-        if (strip % SPLIT == rank)
-#pragma unroll
-            for (int sender = 0; sender < SPLIT - 1; ++sender) {
-                int4 part = shared.inbox[sender][strip / SPLIT][block][i % 2][threadIdx.x];
-                four[0] += part.x, four[1] += part.y, four[2] += part.z, four[3] += part.w;
-            }
-    }
+    each_four(sums, shared, other, [=](int* own, int4& slot) {
+        store_in(other, &slot, make_int4(own[0], own[1], own[2], own[3]));
+    });
+    sync_cluster();
+    each_four(sums, shared, rank, [](int* own, int4 sent) {
+        own[0] += sent.x, own[1] += sent.y, own[2] += sent.z, own[3] += sent.w;
+    });
 }
 
 // A thread holds two columns of each half of a strip. It trades with its neighbour, to hold four in a row of one half.
@@ -171,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_gemm(
         if constexpr (GROUPS > 1) give_up_registers<LOADER_REGISTERS>();
         if (thread == 0) load(shared, x, weight, work);
         __syncwarp();
-        if (SPLIT > 1 && work.has(work.first())) sync_cluster(), sync_cluster();  // those of join_parts
+        if (SPLIT > 1 && work.has(work.first())) sync_cluster(), sync_cluster();  // those of join_halves
     } else {
         if constexpr (GROUPS > 1) take_registers<MULTIPLIER_REGISTERS>();
         wait_for_kernel_in_front();
@@ -189,7 +189,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_gemm(
             Sums sums;
             accumulate(sums, shared, ring, work, group);
             if (!work.has(work.next(tile))) let_next_kernel_launch();
-            if constexpr (SPLIT > 1) join_parts(sums, shared, work.rank);
+            if constexpr (SPLIT > 1) join_halves(sums, shared, work.rank);
 
             float2* scales = (float2*)shared.scales[group];
             sync_warpgroup(group);

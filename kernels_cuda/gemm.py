@@ -27,9 +27,7 @@ class Tile:
 
     @property
     def name(self) -> str:
-        return (
-            f"{self.rows}x{self.columns}" + " shared" * (self.sharers > 1) + f" split {self.split}" * (self.split > 1)
-        )
+        return f"{self.rows}x{self.columns}" + " shared" * (self.sharers > 1) + " split" * (self.split > 1)
 
     @property
     def blocks(self) -> int:

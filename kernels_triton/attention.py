@@ -26,7 +26,8 @@ def attention(
     out = torch.empty_like(q)
     _, heads, dim = q.shape
     kv_heads, capacity, _ = memory.keys.shape
-    tile = next(tile for tile in tiles if heads // kv_heads % tile.heads == 0)
+    fitting = (tile for tile in tiles if heads // kv_heads % tile.heads == 0)
+    tile = next(tile for tile in fitting if len(q) // CHUNK.value * heads // tile.heads >= tile.fewest_programs)
     descriptors = [
         TensorDescriptor.from_tensor(part.flatten(0, 1), [tile.keys, dim]) if tile.descriptors else None
         for part in memory

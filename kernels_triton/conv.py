@@ -10,6 +10,7 @@ from torch import Tensor
 from ..kernels_torch import tables
 from ..kernels_torch.conv import UNIT_EPS
 from ..kernels_torch.slots import Slots
+from .maths import silu
 from .overlap import take_turn
 from .tables import HISTORY, NONE, load_chunk, slot_address
 from .tiles import Launch
@@ -70,6 +71,6 @@ def _conv(
         y = window[i].to(tl.float32) * weights[0]
         for tap in tl.static_range(1, HISTORY + 1):
             y += window[i + tap].to(tl.float32) * weights[tap]
-        y *= tl.sigmoid(y)
+        y = silu(y)
         y *= tl.where(heads < UNIT_HEADS, tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + EPS), 1.0)
         tl.store(out + (top + i) * WIDTH + channels, y.to(out.dtype.element_ty), live & (i < left))

@@ -23,7 +23,6 @@ LARGEST = tl.constexpr(int8.LARGEST)
 SMALLEST_PEAK = tl.constexpr(int8.SMALLEST_PEAK)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in a float's low bits
 FEWEST_BLOCKS = 16  # that the matrix units take
-WIDE_BLOCKS = 128
 
 
 def quantise(x: Tensor, rows: Rows[Tensor], *, launch: RowTile) -> Int8Rows:
@@ -42,7 +41,6 @@ def gated_norm_int8(
     _, heads, dim = x.shape
     out = Int8Rows.empty(len(x), heads * dim, x.device)
     block = max(triton.next_power_of_2(heads), FEWEST_BLOCKS * int8.ROTATION // dim)
-    launch = _widened(launch, block * dim // int8.ROTATION)
     _gated_quantise[(min(len(x), launch.programs),)](
         x, gate, gain, out.values, out.scales, rows.count, eps, gate.stride(0), out.values.stride(0),
         HEADS=heads, BLOCK=block, DIM=dim, STAGES=launch.stages, **launch.options,
@@ -58,13 +56,9 @@ def _launch(
     tail = max(FEWEST_BLOCKS, triton.next_power_of_2(max(1, blocks - head)))
     _quantise[(min(len(x), launch.programs),)](
         x, gain, source, out.values, out.scales, rows.count, eps, out.values.stride(0),
-        WIDTH=x.shape[1], HEAD=head, TAIL=tail, STAGES=launch.stages, **_widened(launch, head + tail).options,
+        WIDTH=x.shape[1], HEAD=head, TAIL=tail, STAGES=launch.stages, **launch.options,
     )  # fmt: skip
     return replace(out, source=source)
-
-
-def _widened(launch: RowTile, blocks: int) -> RowTile:
-    return replace(launch, warps=2 * launch.warps) if blocks >= WIDE_BLOCKS else launch
 
 
 @triton.jit

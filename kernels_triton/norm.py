@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..kernels_torch.tables import Rows
+from .maths import silu
 from .overlap import take_turn
 from .tiles import Launch
 
@@ -74,5 +75,5 @@ def gated_row(x, gate, gain, eps, HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM:
     values = tl.load(x + (heads * DIM + dims), heads < HEADS, 0.0).to(tl.float32)
     z = tl.load(gate + (heads * DIM + dims), heads < HEADS, 0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / DIM + eps)
-    values *= tl.load(gain + dims) * (z * tl.sigmoid(z))
+    values *= tl.load(gain + dims) * silu(z)
     return values.to(x.dtype.element_ty)

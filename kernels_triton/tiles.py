@@ -73,6 +73,7 @@ class GemmTiles:
 class AttentionTile(Launch):
     keys: int  # sets the order of sums, so it never depends on the batch
     heads: int = 1  # query heads of one key head that a program takes together
+    fewest_programs: int = 0  # a smaller slab takes the next tile, and so spreads over more of the GPU
     descriptors: bool = False
 
 
@@ -91,9 +92,11 @@ class RowTile(Launch):
 class Tiles:
     gemm: GemmTiles
     int8_gemm: GemmTiles  # each as deep as a panel
-    attention: tuple[AttentionTile, ...]  # a model gets the first whose heads divide its group
+    attention: tuple[AttentionTile, ...]  # the first that suits a model and a slab. All give the same bits.
     solve: Launch
     scan: ScanTile
     twig: ScanTile
     quantise: RowTile
+    rms_norm_int8: RowTile
+    gated_norm_int8: RowTile
     rowwise: Launch  # norms, RoPE, the convolution, copies and the readout

@@ -47,17 +47,14 @@ def hopper_gemms() -> list[Candidate]:
         raise StartupError(
             f"the CUDA kernels need NVRTC, which does not load ({error}). Install oneread[cuda]."
         ) from error
-    tiles = [
-        *(Tile(64, columns) for columns in (96, 128, 144)),
-        *(Tile(rows, columns, sharers=2) for rows in (128, 192, 256) for columns in (112, 128, 144)),
-        *(Tile(256, columns, sharers=2) for columns in (80, 160, 176, 192)),
-        *(Tile(rows, columns, sharers=2) for rows, columns in ((128, 256), (192, 160), (384, 128))),
-        *(Tile(rows, 128) for rows in (128, 256)),
-        Tile(256, 192),
-        *(Tile(rows, 128, split=3) for rows in (64, 128, 192, 256, 384)),
+    tiles = [  # odd widths, because a whole number of waves matters more than a tile's size
+        *(Tile(rows, columns) for rows, columns in ((64, 96), (64, 128), (128, 128), (256, 128))),
+        *(Tile(128, columns, sharers=2) for columns in (128, 144, 256)),
+        *(Tile(192, columns, sharers=2) for columns in (112, 128, 144, 160)),
+        *(Tile(256, columns, sharers=2) for columns in (80, 112, 128, 144, 160, 176, 192)),
+        Tile(384, 128, sharers=2),
         *(Tile(rows, 80, split=2) for rows in (64, 128, 192, 256)),
-        *(Tile(rows, 160, split=2) for rows in (128, 192, 256)),
-        *(Tile(256, columns, split=4) for columns in (160, 176)),
+        *(Tile(rows, 160, split=2) for rows in (192, 256)),
     ]
     return [Candidate("cuda", gemm.tile.name, "int8", gemm, gemm.suits, gemm.cubin) for gemm in map(Int8Gemm, tiles)]
 
@@ -71,7 +68,8 @@ def hopper_tiles(processors: int) -> Tiles:
         tile(rows=128, columns=128, warps=4, stages=6, cost=6.5, adding=0.95),
         tile(rows=64, columns=128, depth=128, warps=4, stages=4, cost=4.3),
         tile(rows=64, columns=64, depth=128, warps=4, stages=4, cost=3.6),
-        tile(rows=64, columns=16, depth=256, warps=4, stages=5, cost=1.6),  # for DeltaNet's few gates
+        tile(rows=64, columns=16, depth=256, warps=4, stages=5, cost=1.6),  # these two are for DeltaNet's gates
+        tile(rows=16, columns=16, depth=512, warps=2, stages=5, cost=1.7),
     )
     int8_gemm = (
         tile(rows=256, columns=128, depth=PANEL, warps=8, stages=4, cost=6.2),
@@ -83,13 +81,17 @@ def hopper_tiles(processors: int) -> Tiles:
         gemm=GemmTiles(candidates=gemm, processors=processors, descriptors=True, second_launch=5),
         int8_gemm=GemmTiles(candidates=int8_gemm, processors=processors, descriptors=True, second_launch=5),
         attention=(
-            AttentionTile(keys=64, heads=2, warps=8, stages=2, descriptors=True, overlap=True),
+            AttentionTile(
+                keys=64, heads=2, fewest_programs=processors // 2, warps=8, stages=2, descriptors=True, overlap=True
+            ),
             AttentionTile(keys=64, warps=4, stages=3, descriptors=True, overlap=True),
         ),
         solve=Launch(warps=4, overlap=True),
         scan=ScanTile(values=64, warps=4, parent_stages=3, overlap=True),
         twig=ScanTile(values=64, warps=4, overlap=True),
-        quantise=RowTile(programs=4 * processors, warps=4, stages=2, overlap=True),
+        quantise=RowTile(programs=4 * processors, warps=8, stages=2, overlap=True),
+        rms_norm_int8=RowTile(programs=4 * processors, warps=4, overlap=True),
+        gated_norm_int8=RowTile(programs=4 * processors, warps=8, backend={"maxnreg": 64}, overlap=True),
         rowwise=Launch(warps=4, overlap=True),
     )
 
@@ -101,6 +103,7 @@ def portable_tiles(processors: int) -> Tiles:
         GemmTile(rows=64, columns=128, warps=4, stages=3, cost=2.4),
         GemmTile(rows=64, columns=64, warps=4, stages=4, cost=1.5),
     )
+    by_rows = RowTile(programs=4 * processors, warps=8)
     return Tiles(
         gemm=GemmTiles(candidates=gemm, processors=processors),
         int8_gemm=GemmTiles(candidates=at_panel_depth(gemm), processors=processors),
@@ -108,6 +111,8 @@ def portable_tiles(processors: int) -> Tiles:
         solve=Launch(warps=4),
         scan=ScanTile(values=64, warps=4),  # 32 values fault on an H200 with Triton 3.6
         twig=ScanTile(values=64, warps=4),
-        quantise=RowTile(programs=8 * processors, warps=4),
+        quantise=by_rows,
+        rms_norm_int8=by_rows,
+        gated_norm_int8=by_rows,
         rowwise=Launch(warps=4),
     )

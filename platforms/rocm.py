@@ -1,5 +1,6 @@
 """AMD GPUs. The tiles are sized for gfx942 (MI300X, MI325X): 64-lane waves, 64 KB of LDS, 38 CUs to a die."""
 
+from dataclasses import replace
 from types import MappingProxyType
 
 import torch
@@ -42,7 +43,7 @@ def tiles(processors: int) -> Tiles:
         GemmTile(rows=64, columns=128, warps=4, stages=2, backend=MFMA, cost=2.8),
         GemmTile(rows=64, columns=64, warps=4, stages=2, backend=MFMA, cost=1.8),
     )
-    dies = max(1, processors // CUS_PER_DIE)
+    dies, by_rows = max(1, processors // CUS_PER_DIE), RowTile(programs=8 * processors, warps=4, backend=MFMA)
     return Tiles(
         gemm=GemmTiles(candidates=gemm, processors=processors, dies=dies),
         int8_gemm=GemmTiles(candidates=at_panel_depth(gemm), processors=processors, dies=dies),
@@ -50,6 +51,8 @@ def tiles(processors: int) -> Tiles:
         solve=Launch(warps=4, backend=MFMA),
         scan=ScanTile(values=32, warps=4, backend=MFMA),
         twig=ScanTile(values=64, warps=4, backend=MFMA),
-        quantise=RowTile(programs=8 * processors, warps=4, backend=MFMA),
+        quantise=replace(by_rows, warps=8),
+        rms_norm_int8=by_rows,
+        gated_norm_int8=replace(by_rows, warps=8),
         rowwise=Launch(warps=4),
     )

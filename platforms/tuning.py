@@ -98,7 +98,9 @@ def _agreeing(
 
 def _fastest_of_each_source(launches: dict[str, Launches]) -> Times:
     timers = {name: _timer(each) for name, each in launches.items()}
-    ranked = sorted(timers, key=lambda name: timers[name]())
+    # There and back, since the clocks fall as the GPU heats up.
+    there, back = ({name: timers[name]() for name in order} for order in (timers, reversed(timers)))
+    ranked = sorted(timers, key=lambda name: there[name] + back[name])
     sources = [
         [name for name in ranked if name.split()[0] == source]
         for source in sorted({name.split()[0] for name in ranked})

@@ -87,11 +87,13 @@ def plan(forest: Sequence[Segment], buckets: Sequence[Size], reuse: Reuse | None
     reuse = reuse or Reuse()
     drafts = _cut(forest, reuse, buckets[-1])
     chosen = tuple(next(bucket for bucket in buckets if draft.size.fits(bucket)) for draft in drafts)
+    if len(drafts) > 1:  # no graph will serve it, so the kernels' grids need no room for more chunks
+        chosen = tuple(bucket._replace(chunks=draft.size.chunks) for bucket, draft in zip(chosen, drafts, strict=True))
     first_rows = tuple(accumulate((draft.size.rows for draft in drafts[:-1]), initial=0))
     slots = sum(piece.passes_state_on for draft in drafts for piece in draft.pieces)
     pages = sum(len(entry.pages) for entry in (reuse.loaded | reuse.saved).values())
     # In a lone slab at most half the chunks can be parents, so its layout depends on the bucket alone.
-    layout = Layout(chosen, first_rows, max(slots, chosen[0].chunks // 2), max(pages, graph_pages))
+    layout = Layout(chosen, first_rows, max(slots, chosen[0].chunks // 2, 1), max(pages, graph_pages))
     tables = np.zeros(layout.length, np.int32)
     writer = _Writer(layout.view(tables), reuse, layout.own_rows)
     options = [writer.write(slab, draft.pieces) for slab, draft in zip(writer.batch.slabs, drafts, strict=True)]

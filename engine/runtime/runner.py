@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...platforms import Platform
 from ..decisions.errors import RequestError
+from ..media.picture import MAX_PATCHES
 from ..model.decoder import Decoder, Result, Steps, finish
 from .buckets import make_buckets
 from .encoder import Encoder
@@ -16,8 +17,11 @@ from .forest import Logits, Segment, one_token
 from .layout import Layout
 from .planner import Inset, plan
 from .state_cache import Reuse, StateCache
+from .stepping import paced
 
 GRAPH_PAGES = 2048  # a graph has room for 131,072 cached tokens. A pass that loads more runs in steps.
+# Short steps need a queue, or the GPU waits for the host. In a long pass attention makes each step long.
+MOST_STEPS_AHEAD, ROWS_AHEAD = 8, 131_072
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Runner:
             self._warm_up(graphs)
 
     def run(self, forest: Sequence[Segment]) -> Steps[Logits]:
-        """At each yield, the device has at most one step of this pass left to run."""
+        """At each yield, the device has only some tens of milliseconds of this pass left to run."""
         # As a cause, the error would keep the failed pass's memory.
         with suppress(torch.OutOfMemoryError, MemoryError), self.cache.visit(forest) as reuse:
             return (yield from self._run(forest, reuse))
@@ -61,7 +65,7 @@ class Runner:
     def _run(self, forest: Sequence[Segment], reuse: Reuse) -> Steps[Logits]:
         planned = plan(forest, self.buckets, reuse, self.graph_pages)
         if self.encoder and (pictures := dict.fromkeys(inset.picture for each in planned.insets for inset in each)):
-            yield from self._paced(self.encoder.encode(pictures))
+            yield from self._paced(self.encoder.encode(pictures), MAX_PATCHES)
         tables = torch.from_numpy(planned.tables)
         if captured := self.graphs.get(planned.layout):
             captured.tables.copy_(tables, non_blocking=True)
@@ -73,7 +77,7 @@ class Runner:
             hidden = [
                 self._embed(slab.tokens, insets) for slab, insets in zip(batch.slabs, planned.insets, strict=True)
             ]
-            outputs = yield from self._paced(self.decoder.forward(hidden, batch))
+            outputs = yield from self._paced(self.decoder.forward(hidden, batch), planned.layout.own_rows)
         live = [output[: len(reads)] for output, reads in zip(outputs, planned.options, strict=True)]
         return planned.logits([output.cpu().numpy() for output in live])
 
@@ -84,22 +88,9 @@ class Runner:
             embeddings[inset.rows] = self.encoder.features[inset.picture][inset.tokens]
         return embeddings
 
-    def _paced(self, steps: Steps[Result]) -> Steps[Result]:
-        """Keep the device busy but its queue short, so that other work never waits behind a whole pass."""
-        if not self.platform.is_gpu:
-            return (yield from steps)
-        previous, latest = torch.Event(self.platform.device.place), torch.Event(self.platform.device.place)
-        previous.record()
-        while True:
-            try:
-                next(steps)
-            except StopIteration as end:
-                result: Result = end.value
-                return result
-            latest.record()
-            previous.synchronize()
-            previous, latest = latest, previous
-            yield
+    def _paced(self, steps: Steps[Result], rows: int) -> Steps[Result]:
+        ahead = min(MOST_STEPS_AHEAD, max(1, ROWS_AHEAD // rows))
+        return paced(steps, self.platform.device.place, ahead) if self.platform.is_gpu else steps
 
     def _warm_up(self, graphs: bool) -> None:
         """Run every bucket once. The largest goes first, so that the other graphs reuse its memory."""

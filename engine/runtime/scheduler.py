@@ -8,15 +8,16 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from ..decisions.errors import RequestError
 from ..model.decoder import Steps, finish
 from .forest import Logits, Segment, Size, one_token
+from .stepping import each_step_in
 
 TURN_SECONDS = 0.1
 
@@ -116,7 +117,7 @@ class Scheduler:
 
     def _take_turn(self, run: RunForest) -> None:
         job, tree = self._large[0]
-        self._in_progress = self._in_progress or self._watched(run([tree]))
+        self._in_progress = self._in_progress or each_step_in(self._watching, run([tree]))
         end_of_turn = time.monotonic() + self._turn_seconds
         try:
             while not job.future.done():
@@ -133,7 +134,7 @@ class Scheduler:
 
     def _run_batch(self, run: RunForest, batch: list[tuple[_Job, Segment]]) -> None:
         try:
-            logits = iter(finish(self._watched(run([tree for _, tree in batch]))))
+            logits = iter(finish(each_step_in(self._watching, run([tree for _, tree in batch]))))
         except Exception as error:
             self._after_failure(run, error)
             jobs = list(dict.fromkeys(job for job, _ in batch))
@@ -146,21 +147,17 @@ class Scheduler:
         for job, tree in batch:
             job.deliver(tree, list(islice(logits, tree.size.reads)))
 
-    def _watched(self, steps: Steps[Logits]) -> Steps[Logits]:
-        while True:
-            self._step_began = time.monotonic()
-            try:
-                next(steps)
-            except StopIteration as end:
-                logits: Logits = end.value
-                return logits
-            finally:
-                self._step_began = None
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        self._step_began = time.monotonic()
+        try:
             yield
+        finally:
+            self._step_began = None
 
     def _after_failure(self, run: RunForest, error: Exception) -> None:
         traceback.clear_frames(error.__traceback__)  # its frames hold the failed pass's memory
         try:
-            finish(self._watched(run([one_token()])))
+            finish(each_step_in(self._watching, run([one_token()])))
         except Exception as second:
             self.device_lost = not isinstance(second, RequestError)
