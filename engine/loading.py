@@ -11,9 +11,19 @@ from .families.prepared import shares_state
 from .model.checkpoint import Checkpoint
 from .model.config import DecoderConfig, Shape
 from .model.decoder import Decoder, check_fit
+from .model.footprint import check_memory
 from .model.vision import VisionTower
 from .model.vision_config import PREFIX, VisionConfig
-from .model.weights import LoadFormat, Weights, dummy_weights, stored_names, stored_weights, with_progress, within
+from .model.weights import (
+    LoadFormat,
+    Weights,
+    dummy_weights,
+    fetch_shards,
+    may_hold,
+    stored_weights,
+    with_progress,
+    within,
+)
 from .runtime.encoder import Encoder
 from .runtime.memory import cache_size
 from .runtime.runner import Runner
@@ -40,8 +50,13 @@ class Model:
             platform.check_shapes([vision.hidden_size], [vision.padded_head_dim])
             if vision.out_hidden_size != config.hidden_size:
                 raise StartupError(f"the vision tower of {checkpoint.name} does not end in the decoder's hidden size")
+        check_memory(checkpoint.name, config, vision, platform, dummy)
+        if vision and not dummy:
+            fetch_shards(checkpoint)
+            vision = vision if may_hold(checkpoint, PREFIX) else None  # only now is a lone shard's content known
         place, shapes = platform.device.place, _network_shapes(config, vision) | family.readout_shapes()
-        weights = dummy_weights(shapes, place) if dummy else stored_weights(checkpoint, shapes, place)
+        compression = config.quantization_config
+        weights = dummy_weights(shapes, place) if dummy else stored_weights(checkpoint, shapes, compression, place)
         return cls(checkpoint, config, vision, family, weights, dummy)
 
     def load(self, platform: Platform, max_rows: int, graphs: bool, cache_bytes: int | None) -> Runner:
@@ -61,7 +76,7 @@ def _vision_config(checkpoint: Checkpoint, dummy: bool) -> VisionConfig | None:
     """A checkpoint may leave out the tower's weights, and then serves text alone."""
     if not checkpoint.json("config.json").get("vision_config"):
         return None
-    present = dummy or any(name.startswith(PREFIX) for name in stored_names(checkpoint))
+    present = dummy or may_hold(checkpoint, PREFIX)
     return checkpoint.parse(VisionConfig, "config.json") if present else None
 
 

@@ -69,7 +69,7 @@ class Checkpoint:
             fault = error.errors()[0]
             problem = fault["msg"].removeprefix("Value error, ")
             if fault["loc"]:
-                found = "" if fault["type"] == "missing" else f" is {fault['input']!r:.80}"
+                found = "" if fault["type"] in ("missing", "value_error") else f" is {fault['input']!r:.80}"
                 problem = f"{'.'.join(map(str, fault['loc']))}{found}: {problem}"
             raise StartupError(f"{file} of {self.name} is not supported: {problem}") from error
 

@@ -2,7 +2,9 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+
+from .compressed import Compression
 
 LayerType = Literal["full_attention", "linear_attention"]
 Shape = tuple[int, ...]
@@ -23,7 +25,8 @@ class RopeConfig(BaseModel, frozen=True):
 
 class DecoderConfig(BaseModel, frozen=True):
     model_type: Literal["qwen3_5", "qwen3_5_text", "llama"]
-    quantization_config: None = None
+    quantization_config: Compression | None = None
+    dtype: str = Field("bfloat16", validation_alias=AliasChoices("dtype", "torch_dtype"))  # as stored
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt

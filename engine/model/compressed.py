@@ -1,0 +1,132 @@
+"""The compressed-tensors formats: what config.json says of them, how a weight is stored, and how it is decoded."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+from pydantic import BaseModel, model_validator
+from torch import Tensor
+
+FLOATS = ("BF16", "F16", "F32")  # dtypes go by their names in a safetensors header
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the magnitudes of a 4-bit float
+
+
+class Part(NamedTuple):
+    """What a stored tensor must be."""
+
+    shape: tuple[int, ...]
+    dtypes: tuple[str, ...] = FLOATS
+
+
+class Format(NamedTuple):
+    label: str
+    number: str
+    strategies: tuple[str, ...]  # which weights share a scale
+
+
+FORMATS = MappingProxyType(
+    {
+        "float-quantized": Format("FP8", "float8", ("channel", "tensor", "group")),
+        "pack-quantized": Format("INT4", "int4", ("channel", "group")),
+        "nvfp4-pack-quantized": Format("NVFP4", "float4", ("tensor_group",)),
+    }
+)
+
+
+class Scheme(BaseModel, frozen=True):
+    type: str = "int"
+    num_bits: int = 8
+    symmetric: bool = True
+    strategy: str
+    group_size: int | None = None
+    actorder: str | bool | None = None
+
+    @model_validator(mode="after")
+    def _decodable(self) -> Self:
+        if self.actorder not in (None, False, "weight", "static"):  # these leave the columns in their own order
+            raise ValueError(f"activation reordering (actorder {self.actorder!r}) cannot be decoded")
+        if self.strategy.endswith("group") and (self.group_size or 0) < 1:
+            raise ValueError(f"the strategy {self.strategy!r} needs a group_size")
+        return self
+
+
+class Group(BaseModel, frozen=True):
+    weights: Scheme | None = None  # how a group rounds activations is ignored: they keep the engine's precision
+
+
+class Compression(BaseModel, frozen=True):
+    """A quantization_config. Its `targets` and `ignore` are not read: the files show which weights have scales."""
+
+    quant_method: Literal["compressed-tensors"]
+    format: Literal["float-quantized", "pack-quantized", "nvfp4-pack-quantized"]
+    config_groups: dict[str, Group]
+    transform_config: dict[str, Any] | None = None
+    sparsity_config: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _decodable(self) -> Self:
+        if self.transform_config:
+            raise ValueError("transforms (transform_config) cannot be decoded")
+        if (self.sparsity_config or {}).get("format", "dense") != "dense":
+            raise ValueError("sparse storage (sparsity_config) cannot be decoded")
+        if (schemes := len({group.weights for group in self.config_groups.values()} - {None})) != 1:
+            raise ValueError(f"config_groups must give the weights one scheme, and it gives {schemes}")
+        scheme, (label, number, strategies) = self.scheme, FORMATS[self.format]
+        if f"{scheme.type}{scheme.num_bits}" != number:
+            raise ValueError(f"{self.format} is decoded only as {number}, not as {scheme.type}{scheme.num_bits}")
+        if scheme.strategy not in strategies:
+            raise ValueError(f"{label} is decoded with scales by {' or '.join(strategies)}, not by {scheme.strategy}")
+        if not scheme.symmetric and scheme.type != "int":
+            raise ValueError(f"{label} with zero points cannot be decoded")
+        return self
+
+    @property
+    def scheme(self) -> Scheme:
+        return next(group.weights for group in self.config_groups.values() if group.weights)
+
+    @property
+    def label(self) -> str:
+        return FORMATS[self.format].label
+
+    def parts(self, rows: int, columns: int) -> dict[str, Part]:
+        """The tensors that stand for a [rows, columns] weight, by what their names add to its name."""
+        scheme = self.scheme
+        groups = -(-columns // self._group_size(columns))
+        if self.format == "float-quantized":
+            scales = (1,) if scheme.strategy == "tensor" else (rows, groups)
+            return {"": Part((rows, columns), ("F8_E4M3",)), "_scale": Part(scales)}
+        if self.format == "nvfp4-pack-quantized":
+            return {
+                "_packed": Part((rows, columns // 2), ("U8",)),
+                "_scale": Part((rows, groups), ("F8_E4M3",)),
+                "_global_scale": Part((1,)),
+            }
+        parts = {"_packed": Part((rows, -(-columns // 8)), ("I32",)), "_scale": Part((rows, groups))}
+        return parts if scheme.symmetric else parts | {"_zero_point": Part((-(-rows // 8), groups), ("I32",))}
+
+    def decode(self, parts: Mapping[str, Tensor], rows: int, columns: int) -> Tensor:
+        """In fp32, and then rounded once to bf16."""
+
+        def per_column(per_group: Tensor) -> Tensor:
+            return per_group.repeat_interleave(self._group_size(columns), -1)[..., :columns]
+
+        scales = parts["_scale"].float()
+        if self.format == "float-quantized":
+            values = parts[""].float()
+        elif self.format == "nvfp4-pack-quantized":
+            signed = scales.new_tensor([*E2M1, *(-magnitude for magnitude in E2M1)])
+            values, scales = signed[_nibbles(parts["_packed"]).int()], scales / parts["_global_scale"].float()
+        else:
+            values = _nibbles(parts["_packed"])[:, :columns].float()
+            values -= 8 if self.scheme.symmetric else per_column(_nibbles(parts["_zero_point"].T).T[:rows])
+        return values.mul_(per_column(scales)).bfloat16()
+
+    def _group_size(self, columns: int) -> int:
+        return self.scheme.group_size if self.scheme.strategy.endswith("group") and self.scheme.group_size else columns
+
+
+def _nibbles(packed: Tensor) -> Tensor:
+    """Each row's 4-bit fields, from the lowest bits of its first word on."""
+    octets = packed.flatten().view(torch.uint8)
+    return torch.stack([octets & 15, octets >> 4], 1).view(len(packed), -1)

@@ -1,0 +1,68 @@
+"""How much memory a model's weights take once they are loaded, judged from its config alone."""
+
+import logging
+import math
+from dataclasses import replace
+
+import torch
+
+from ...errors import StartupError
+from ...platforms import Platform
+from .config import DecoderConfig
+from .vision import GEMM_DEPTH
+from .vision_config import VisionConfig
+
+GATE_PROJECTIONS = ("in_proj_a.weight", "in_proj_b.weight")  # never quantised
+
+log = logging.getLogger(__name__)
+
+
+def check_memory(
+    name: str, config: DecoderConfig, vision: VisionConfig | None, platform: Platform, dummy: bool
+) -> None:
+    """Refuse a model whose weights alone cannot fit, and name a precision in which they would."""
+    needed, free = loaded_bytes(config, vision, platform, dummy), platform.free_memory()
+    precision = platform.quantization or str(platform.dtype).removeprefix("torch.")
+    if config.quantization_config and not dummy:
+        log.warning(
+            "The %s weights are decoded to %s as they load, and take %s. This saves download size, not GPU memory.",
+            *(config.quantization_config.label, precision, _size(needed)),
+        )
+    if needed <= free:
+        return
+    message = f"the weights of {name} take {_size(needed)} in {precision}, and {platform.device.name} has "
+    message += f"{_size(free)} free."
+    for flag, smaller in (
+        ("--dtype bfloat16", replace(platform, dtype=torch.bfloat16)),
+        ("--quantization int8", replace(platform, quantization="int8")),
+    ):
+        if (size := loaded_bytes(config, vision, smaller, dummy)) <= free:
+            message += f" With {flag} they take {_size(size)}."
+    raise StartupError(message)
+
+
+def loaded_bytes(config: DecoderConfig, vision: VisionConfig | None, platform: Platform, dummy: bool) -> int:
+    """It leaves out the readout, the rotary tables and the padding of rows: about 1% of a large model."""
+
+    def bytes_per_weight(name: str, dimensions: int) -> int:
+        if name == "embed_tokens.weight":  # kept as it is stored
+            return 4 if config.dtype == "float32" and not dummy else 2
+        if dimensions != 2:
+            return 4
+        return 1 if platform.quantization and not name.endswith(GATE_PROJECTIONS) else platform.dtype.itemsize
+
+    decoder = sum(
+        math.prod(shape) * bytes_per_weight(name, len(shape)) for name, shape in config.tensor_shapes().items()
+    )
+    return decoder + (_tower_weights(vision) * platform.dtype.itemsize if vision else 0)
+
+
+def _tower_weights(config: VisionConfig) -> int:
+    """With the zeros that pad each block's heads and MLP."""
+    zeros = 4 * config.num_heads * (config.padded_head_dim - config.head_dim)
+    zeros += 2 * (-config.intermediate_size % GEMM_DEPTH)
+    return sum(map(math.prod, config.tensor_shapes().values())) + config.depth * zeros * config.hidden_size
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

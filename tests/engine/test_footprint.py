@@ -1,0 +1,108 @@
+"""A model's loaded size, and its refusal before any download when that is too large."""
+
+import fnmatch
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from oneread import Engine, StartupError
+from oneread.engine.model import checkpoint
+from oneread.engine.model.decoder import Decoder
+from oneread.engine.model.footprint import loaded_bytes
+from oneread.engine.model.vision import VisionTower
+from oneread.engine.model.weights import within
+from oneread.kernels_torch.rope import Rotary
+from oneread.platforms import Platform
+from support.checkpoints import write_chat, write_released_shape
+
+
+def held_bytes(value):
+    """Of the tensors within a model's layers, the rotary tables aside."""
+    if isinstance(value, torch.Tensor):
+        return value.nbytes
+    if isinstance(value, Rotary | Platform):
+        return 0
+    return sum(map(held_bytes, value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()))
+
+
+@pytest.fixture
+def free(monkeypatch):
+    return lambda count: monkeypatch.setattr(Platform, "free_memory", lambda _: count)
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    """Stands in for the hub. It returns the repository, and the folder that its files are downloaded to."""
+    repository, snapshot = shutil.copytree(tiny, tmp_path / "repository"), tmp_path / "commit"
+    snapshot.mkdir()
+
+    def download(_, revision, allow_patterns):
+        for file in repository.iterdir():
+            if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
+                shutil.copy(file, snapshot)
+        return snapshot
+
+    monkeypatch.setattr(checkpoint, "snapshot_download", download)
+    return repository, snapshot
+
+
+def join_shards(folder, without="nothing"):
+    shards = list(folder.glob("model-*"))
+    tensors = {name: each for shard in shards for name, each in load_file(shard).items() if without not in name}
+    save_file(tensors, folder / "model.safetensors")
+    for file in [*shards, folder / checkpoint.INDEX]:
+        file.unlink()
+
+
+@pytest.mark.parametrize("settings", [{}, {"dtype": "bfloat16"}, {"dtype": "bfloat16", "quantization": "int8"}])
+@pytest.mark.parametrize("stored", ["d3 in bf16", "llama in fp32"])
+def test_the_size_is_that_of_the_loaded_layers(tiny, tmp_path, stored, settings):
+    folder = tiny if "d3" in stored else write_chat(tmp_path / "chat", "llama")
+    with Engine(folder, platform="cpu", **settings) as engine:
+        model, platform = engine.model, engine.platform
+    layers = [Decoder(model.weights, torch.empty(0), model.config, platform)]
+    if model.vision:
+        layers.append(VisionTower(within(model.weights, "visual."), model.vision, platform))
+    if model.vision and platform.dtype != torch.float32:
+        layers[1].places = layers[1].places.to(platform.dtype)  # kept in fp32, and large only in a tiny model
+    assert loaded_bytes(model.config, model.vision, platform, False) == pytest.approx(held_bytes(layers), rel=0.02)
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+@pytest.mark.parametrize("lone_shard", [False, True])
+def test_a_model_that_cannot_fit_is_refused_before_any_weight_is_downloaded(hub, free, lone_shard, load_format):
+    repository, snapshot = hub
+    if lone_shard:
+        join_shards(repository)
+    free(2**20)
+    with pytest.raises(StartupError, match=r"owner/model take 1\d\.\d MiB in float32, and .* has 1\.0 MiB free\.$"):
+        Engine("owner/model", platform="cpu", load_format=load_format)
+    assert (snapshot / "config.json").exists()
+    assert not list(snapshot.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize(("without", "modalities"), [("nothing", 3), ("visual.", 1)])
+def test_a_lone_shard_on_the_hub_may_leave_out_the_tower(hub, without, modalities):
+    join_shards(hub[0], without)
+    with Engine("owner/model", platform="cpu") as engine:
+        assert len(engine.card.modalities) == modalities
+
+
+@pytest.mark.parametrize(
+    ("settings", "gib", "message"),
+    [
+        (
+            {"dtype": "bfloat16"},
+            40,
+            r"48\.\d GiB in bfloat16, .* 40\.0 GiB free\. With --quantization int8 .* 26\.\d GiB",
+        ),
+        ({"dtype": "bfloat16", "quantization": "int8"}, 24, r"26\.\d GiB in int8, .* 24\.0 GiB free\.$"),
+        ({"dtype": "float32"}, 80, r"9\d\.\d GiB in float32, .* With --dtype bfloat16 they take 48\.\d GiB"),
+    ],
+)
+def test_the_refusal_names_a_precision_in_which_the_27b_fits(data, tmp_path, free, settings, gib, message):
+    free(gib * 2**30)
+    with pytest.raises(StartupError, match=message):
+        Engine(write_released_shape(tmp_path / "d3", data, "d3-turbo"), platform="cpu", load_format="dummy", **settings)
