@@ -77,7 +77,7 @@ def ask_many(flags: EngineFlags, file: Path, extend: Extend, out: Path | None) -
             sink.truncate(done.size)
         if done.records:
             print(f"{out} already answers {done.records} of {total} requests.", file=sys.stderr)
-        outcomes = _in_order(engine, islice(request_lines(file), done.records, None), extend, file.parent)
+        outcomes = in_order(engine, islice(request_lines(file), done.records, None), extend, file.parent)
         with closing(outcomes), tqdm(total=total, initial=done.records, unit=" requests", disable=None) as bar:
             for index, (line, outcome) in enumerate(outcomes, done.records):
                 print(record(line, index, fingerprint, outcome), end="", file=sink, flush=True)
@@ -88,7 +88,7 @@ def ask_many(flags: EngineFlags, file: Path, extend: Extend, out: Path | None) -
     return not failures
 
 
-def _in_order(engine: Engine, lines: Iterator[Line], extend: Extend, folder: Path) -> Generator[Outcome, None, None]:
+def in_order(engine: Engine, lines: Iterator[Line], extend: Extend, folder: Path) -> Generator[Outcome, None, None]:
     def outcome(line: Line) -> Outcome:
         label = {}
         try:

@@ -1,0 +1,1 @@
+"""Whether this device, these kernels and this precision give right answers."""
