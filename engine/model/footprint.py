@@ -3,12 +3,14 @@
 import logging
 import math
 from dataclasses import replace
+from itertools import starmap
 
 import torch
 
 from ...errors import StartupError
+from ...kernels_torch.int8 import PANEL
 from ...platforms import Platform
-from .config import DecoderConfig
+from .config import DecoderConfig, Shape
 from .vision import GEMM_DEPTH
 from .vision_config import VisionConfig
 
@@ -42,18 +44,18 @@ def check_memory(
 
 
 def loaded_bytes(config: DecoderConfig, vision: VisionConfig | None, platform: Platform, dummy: bool) -> int:
-    """It leaves out the readout, the rotary tables and the padding of rows: about 1% of a large model."""
+    """It leaves out the readout, the rotary tables and AMD's padding of rows: about 1% of a large model."""
 
-    def bytes_per_weight(name: str, dimensions: int) -> int:
+    def size(name: str, shape: Shape) -> int:
         if name == "embed_tokens.weight":  # kept as it is stored
-            return 4 if config.dtype == "float32" and not dummy else 2
-        if dimensions != 2:
-            return 4
-        return 1 if platform.quantization and not name.endswith(GATE_PROJECTIONS) else platform.dtype.itemsize
+            return math.prod(shape) * (4 if config.dtype == "float32" and not dummy else 2)
+        if len(shape) != 2:
+            return math.prod(shape) * 4
+        if platform.quantization and not name.endswith(GATE_PROJECTIONS):
+            return shape[0] * (shape[1] + -shape[1] % PANEL + 4)  # whole panels, and a scale
+        return math.prod(shape) * platform.dtype.itemsize
 
-    decoder = sum(
-        math.prod(shape) * bytes_per_weight(name, len(shape)) for name, shape in config.tensor_shapes().items()
-    )
+    decoder = sum(starmap(size, config.tensor_shapes().items()))
     return decoder + (_tower_weights(vision) * platform.dtype.itemsize if vision else 0)
 
 
