@@ -2,16 +2,20 @@
 
 import logging
 import sys
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
+from ..engine.checks.startup import check_at_startup
 from ..engine.decisions.errors import RequestError
+from ..engine.engine import Engine
 from ..errors import StartupError
 from ..server import serving
 from ..server.settings import Settings
-from . import benching
+from . import benching, checking
 from .asking import ask_many, ask_one, extension
 from .file_flags import input_file, output_file
 from .flags import EngineFlags, with_engine_flags
@@ -58,7 +62,14 @@ def serve(
         raise typer.BadParameter("a key may not be blank", param_hint="--api-key")
     logging.getLogger("oneread").setLevel("DEBUG" if verbose else log_level.upper())
     limits = max_queue, max_queued_tokens, max_request_bytes, forward_timeout_seconds, shutdown_grace_seconds
-    serving.serve(flags.start, host, port, Settings(keys, served_model_name, *limits))
+    serving.serve(partial(_start_checked, flags), host, port, Settings(keys, served_model_name, *limits))
+
+
+def _start_checked(flags: EngineFlags) -> Engine:
+    with ExitStack() as on_failure:
+        check_at_startup(engine := on_failure.enter_context(flags.start()))
+        on_failure.pop_all()
+    return engine
 
 
 @app.command()
@@ -87,6 +98,7 @@ def ask(
         raise typer.Exit(1)
 
 
+checking.register(app)
 benching.register(app)
 
 

@@ -25,7 +25,8 @@ def difference(reference: Answer, other: Answer) -> Difference:
         moments = [_boxes(*pair) for pair in zip(reference["track"], other["track"], strict=True)]
         changes = [moment.change for moment in moments if moment.change]
         change = f"{len(changes)} of {len(moments)} moments, first {changes[0]}" if changes else None
-        return Difference(change, *(max(each[field] or 0.0 for each in moments) for field in (1, 2)))
+        gap, shift = max(each.gap or 0.0 for each in moments), max(each.shift or 0.0 for each in moments)
+        return Difference(change, gap, shift)
     before, after = _probabilities(reference), _probabilities(other)
     first, second = (max(p, key=p.__getitem__) for p in (before, after))
     gap = max(abs(before[option] - after[option]) for option in before)

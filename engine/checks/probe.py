@@ -1,0 +1,159 @@
+"""A few layers of a model, and a small forest that takes every path through their kernels."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...platforms import Platform
+from ..loading import Model
+from ..media.picture import CELL, Picture
+from ..model.config import DecoderConfig, LayerType
+from ..model.decoder import Decoder, finish
+from ..model.vision import VisionTower
+from ..model.vision_config import PREFIX, VisionConfig
+from ..model.weights import READOUT, Weights, dummy_weights, within
+from ..runtime.encoder import Encoder
+from ..runtime.forest import Read, Segment, text_positions
+from ..runtime.runner import Runner
+from .finding import Finding
+from .witness import Witness, largest_gap
+
+ROWS = 256  # a slab that holds the whole forest
+TOKENS = 256  # ids that every vocabulary has
+OPTIONS = 8
+LAYERS = 4  # Qwen3.5's first attention layer is its fourth
+
+
+@dataclass(frozen=True)
+class Probe:
+    config: DecoderConfig
+    vision: VisionConfig | None
+    weights: Weights
+    readout: Tensor
+
+    @classmethod
+    def of(cls, model: Model) -> "Probe":
+        """The model's first layers, with their own weights."""
+        config = _with_layers(model.config, model.config.layer_types[:LAYERS])
+        vision = model.vision and model.vision.model_copy(update={"depth": 1})
+        return cls(config, vision, model.weights, model.family.readout(model.weights))
+
+    @classmethod
+    def shaped_like(cls, config: DecoderConfig, vision: VisionConfig | None, platform: Platform) -> "Probe":
+        """Two layers, one of each kind that there is, with random weights."""
+        config = _with_layers(config, [*dict.fromkeys(config.layer_types), config.layer_types[0]][:2])
+        config = config.model_copy(update={"vocab_size": TOKENS, "max_position_embeddings": ROWS})
+        vision = vision and vision.model_copy(update={"depth": 1})
+        shapes = config.tensor_shapes() | (vision.tensor_shapes() if vision else {})
+        weights = dummy_weights(shapes | {READOUT: (OPTIONS, config.hidden_size)}, platform.device.place)
+        return cls(config, vision, weights, weights(READOUT))
+
+    def check_ops(
+        self, platform: Platform, every_gemm: bool = True, rows: int = ROWS, cache: bool = True
+    ) -> list[Finding]:
+        """Each op that the layers call, against its definition. The platform's kernels must not be torch's own."""
+        witness = Witness(platform.kernels, every_gemm)
+        watched = replace(platform, kernels=witness.kernels)
+        decoder, trees = Decoder(self.weights, self.readout, self.config, watched), _forest()
+        runner = Runner(decoder, None, watched, rows, False, _cache_bytes(decoder) if cache else 0)
+        for _ in range(1 + cache):  # a miss, then a hit
+            finish(runner.run(trees))
+        if self.vision:
+            finish(Encoder(VisionTower(within(self.weights, PREFIX), self.vision, watched)).encode([_picture()]))
+        return witness.findings
+
+    def check_bits(self, platform: Platform, graphs: bool) -> Iterator[Finding]:
+        """The error is the largest change in a logit."""
+        decoder, trees = Decoder(self.weights, self.readout, self.config, platform), _forest()
+
+        def logits(runner: Runner, *forests: Sequence[Segment]) -> Tensor:
+            return torch.tensor([read for forest in forests for read in finish(runner.run(forest))])
+
+        plain = Runner(decoder, None, platform, ROWS, False)
+        first = logits(plain, trees)
+
+        def finding(subject: str, *results: Tensor) -> Finding:
+            return Finding("same bits", subject, max(largest_gap(each, first) for each in results), 0)
+
+        yield finding("a second time", logits(plain, trees))
+        if graphs:
+            captured = Runner(decoder, None, platform, ROWS, True)
+            logits(captured, trees[::-1])  # a replay must leave nothing behind
+            yield finding("graph replay", logits(captured, trees))
+        if not batch_invariant(platform):
+            return
+        state, root = trees
+        alone = [[replace(state, children=(child,))] for child in state.children]
+        yield finding("each question alone", logits(plain, *alone, [root]))
+        yield finding("in 64-row slabs", logits(Runner(decoder, None, platform, 64, False), trees))
+        cached = Runner(decoder, None, platform, ROWS, graphs, _cache_bytes(decoder))
+        yield finding("cache miss and hit", logits(cached, trees), logits(cached, trees))
+
+
+def standard_probe(platform: Platform) -> Probe:
+    """The 27B's head sizes. A GPU gets its widths too, since a GEMM is chosen by its shape."""
+
+    def size(on_gpu: int, elsewhere: int) -> int:
+        return on_gpu if platform.is_gpu else elsewhere
+
+    text = {
+        "model_type": "qwen3_5",
+        "vocab_size": TOKENS,
+        "max_position_embeddings": ROWS,
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "hidden_size": size(5120, 128),
+        "intermediate_size": size(17408, 192),
+        "head_dim": 256,
+        "num_attention_heads": size(24, 2),
+        "num_key_value_heads": size(4, 1),
+        "linear_num_key_heads": size(16, 1),
+        "linear_num_value_heads": size(48, 2),
+        "rope_parameters": {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
+    }
+    tower = {
+        "depth": 1,
+        "hidden_size": size(1152, 576),
+        "num_heads": size(16, 8),
+        "intermediate_size": size(4304, 80),
+        "out_hidden_size": text["hidden_size"],
+    }
+    vision = VisionConfig.model_validate({"vision_config": tower})
+    return Probe.shaped_like(DecoderConfig.model_validate(text), vision, platform)
+
+
+def batch_invariant(platform: Platform) -> bool:
+    """Vendor kernels make no such promise."""
+    return not any("vendor" in source for source in platform.kernels.sources().values())
+
+
+def segment(length: int, first: int = 0, causal: bool = False, children: tuple[Segment, ...] = ()) -> Segment:
+    """Random tokens. A leaf is read at its last."""
+    tokens = np.random.default_rng(length).integers(0, TOKENS, length, dtype=np.int32)
+    reads = () if children else (Read(length - 1, 0, OPTIONS),)
+    return Segment(tokens, text_positions(first, length), causal, reads, children)
+
+
+def _forest() -> list[Segment]:
+    """A state that the cache keeps, with questions of under one chunk and of over one; and a causal root."""
+    questions = segment(2, 70), segment(66, 70, causal=True), segment(21, 70)
+    return [segment(70, children=questions), segment(9, causal=True)]
+
+
+def _picture() -> Picture:
+    """Of more patches than a chunk has rows."""
+    picture = Picture((3 * CELL, 6 * CELL))
+    picture.fill([np.random.default_rng(0).integers(0, 256, (*picture.size, 3), dtype=np.uint8)])
+    return picture
+
+
+def _with_layers(config: DecoderConfig, kinds: Sequence[LayerType]) -> DecoderConfig:
+    return config.model_copy(update={"layer_types": tuple(kinds), "num_hidden_layers": len(kinds)})
+
+
+def _cache_bytes(decoder: Decoder) -> int:
+    """Enough for the forest's state."""
+    return 4 * max(decoder.bytes_per_slot, decoder.bytes_per_page)

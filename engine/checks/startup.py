@@ -1,0 +1,48 @@
+"""The short check that a server makes before it reports ready."""
+
+import logging
+import time
+
+import torch
+
+from ...errors import StartupError
+from ..decisions.errors import RequestError
+from ..engine import Engine
+from .finding import Finding
+from .probe import ROWS, Probe, batch_invariant, segment
+from .witness import largest_gap
+
+COMPANY = (100, 200, 900)  # rows beside a question. A GEMM is chosen by the rows in its batch.
+
+log = logging.getLogger(__name__)
+
+
+def check_at_startup(engine: Engine) -> None:
+    """Raises `StartupError` if a kernel is wrong on this device. It keeps to the shapes that start-up has compiled."""
+    platform, model, started = engine.platform, engine.model, time.monotonic()
+    if not platform.compiled:
+        return
+    findings = same_bits_in_company(engine)
+    try:
+        # Random weights: a kernel's faults follow its shapes, and the limits are then known to suit the values.
+        probe, rows = Probe.shaped_like(model.config, model.vision, platform), min(ROWS, engine.room.slab_rows)
+        findings += probe.check_ops(platform, every_gemm=False, rows=rows, cache=engine.card.reads_state_once)
+    except (torch.OutOfMemoryError, RequestError):  # a runner turns the first into the second
+        log.warning("Too little memory is left to check each kernel. `oneread check` with the same flags does that.")
+    if failed := [each for each in findings if not each.passed]:
+        faults = "; ".join(f"{check} ({subject}) is off by {error:.2g}" for check, subject, error, _ in failed)
+        raise StartupError(
+            f"the kernels give wrong results on {platform.device.name}: {faults}. Run `oneread check` with the same "
+            "flags, and send its table with a bug report."
+        )
+    log.info("%d checks of the kernels passed, in %.1f s.", len(findings), time.monotonic() - started)
+
+
+def same_bits_in_company(engine: Engine) -> list[Finding]:
+    """The whole model as it serves, graphs and all: one question alone, and then in larger batches."""
+    if not batch_invariant(engine.platform):
+        return []
+    question, longest = segment(33), min(engine.room.slab_rows, engine.model.config.max_position_embeddings) - 33
+    forests = [[question], *([segment(rows), question] for rows in sorted({min(each, longest) for each in COMPANY}))]
+    alone, *others = (torch.tensor(engine.scheduler.submit(forest).result()[-1]) for forest in forests)
+    return [Finding("same bits", "the whole model, in batches", max(largest_gap(each, alone) for each in others), 0)]

@@ -1,0 +1,150 @@
+"""Kernels that check themselves: each call also runs through its torch definition, in fp32, on copies of its inputs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels_torch.int8 import LARGEST, Int8Rows
+from ...kernels_torch.linear import Activation, Epilogue, Weight
+from ...kernels_torch.rope import KeyValues
+from ...kernels_torch.slots import Slots
+from ...kernels_torch.tables import Rows, Slab
+from ...platforms.gemms import Candidate, Gemms, GemmShape
+from ...platforms.kernels import Kernels, torch_kernels
+from .finding import Finding
+
+# Limits on the worst row's error, as a fraction of that row. Each is about twice what a right kernel can reach.
+ROUNDED = 2**-7  # rounding to bf16 costs up to 2^-8
+CHAINED = 2**-4  # the delta rule chains five bf16 products
+QUANTISED = 2.5 / LARGEST  # of the row's peak: two right values can round a step apart, and on slightly other scales
+
+
+class Witness:
+    """With `every_gemm`, a product also runs through the GEMMs that other batch sizes would get."""
+
+    def __init__(self, kernels: Kernels, every_gemm: bool) -> None:
+        self.selected, self.reference, self.every_gemm = kernels, torch_kernels(), every_gemm
+        self._worst: dict[tuple[str, str], Finding] = {}
+
+    @property
+    def kernels(self) -> Kernels:
+        watched: dict[str, Any] = {op: _Watched(op, source, self) for op, source in self.selected.sources().items()}
+        return Kernels(**watched)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return sorted(self._worst.values())
+
+    def call(self, op: str, source: str, arguments: tuple[Any, ...]) -> Any:
+        if op == "linear":
+            return self._linear(*arguments)
+        copies, before = list(map(_widened, arguments)), [part.clone() for part in _memories(arguments)]
+        expected, actual = getattr(self.reference, op)(*copies), getattr(self.selected, op)(*arguments)
+        errors = list(map(_memory_error, _memories(arguments), _memories(copies), before))
+        if op == "readout":
+            asked = torch.arange(actual.shape[1], device=actual.device) < arguments[-1][:, 1:]
+            errors.append(_row_error(actual.where(asked, 0), expected.where(asked, 0)))
+        elif actual is not None:
+            rows = next(each for each in arguments if isinstance(each, Rows | Slab))
+            errors.append(_result_error(actual, expected, rows.rows if isinstance(rows, Slab) else rows))
+        limit = QUANTISED if isinstance(actual, Int8Rows) else CHAINED if op == "delta_rule" else ROUNDED
+        self._note(Finding(op, source, max(errors), limit))
+        return actual
+
+    def _linear(
+        self, x: Activation, weight: Weight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor]
+    ) -> None:
+        gemms, shape, live = self.selected.linear, GemmShape.of(x, weight, epilogue), int(rows.count)
+        assert isinstance(gemms, Gemms), "the torch kernels need no witness"
+        start = out.clone() if epilogue == "add" else torch.full_like(out, torch.nan)
+        expected, chosen = _widened(start), gemms.choose(shape, len(x))
+        self.reference.linear(_widened(x), _widened(weight), bias, expected, epilogue, rows)
+        residual = start[:live] if epilogue == "add" else 0  # a large one would hide a wrong product
+
+        def run(gemm: Candidate, target: Tensor) -> Tensor:
+            gemm.run(x, weight, bias, target, epilogue, rows)
+            error = _row_error(target[:live] - residual, expected[:live] - residual)
+            self._note(Finding(f"linear, {shape.precision}", gemm.source, error, ROUNDED))
+            return target[:live]
+
+        result = run(chosen, out.copy_(start))
+        for other in _in_use(gemms, shape) if self.every_gemm else ():
+            gap = largest_gap(run(other, start.clone()), result)
+            if chosen.same_bits and other.same_bits:
+                self._note(Finding("same bits", f"every {shape.precision} GEMM", gap, 0))
+
+    def _note(self, finding: Finding) -> None:
+        worst = self._worst.setdefault(finding[:2], finding)
+        self._worst[finding[:2]] = max(worst, finding, key=lambda each: each.error)
+
+
+@dataclass(frozen=True)
+class _Watched:
+    op: str
+    source: str  # `Kernels.sources` reads it
+    witness: Witness
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.witness.call(self.op, self.source, arguments)
+
+
+def largest_gap(first: Tensor, second: Tensor) -> float:
+    """0 for equal values, even where they are not finite."""
+    same = (first == second) | (first.isnan() & second.isnan())
+    return _largest((first.float() - second.float()).abs().masked_fill(same, 0))
+
+
+def _in_use(gemms: Gemms, shape: GemmShape) -> list[Candidate]:
+    """Those that the table picks at any size, and Triton's, among which an untuned GPU picks by estimate."""
+    picked = {gemms.choose(shape, rows).name for rows in gemms.table.shapes.get(str(shape), ())}
+    return [each for each in gemms.suiting(shape) if each.name in picked or each.source == "triton"]
+
+
+def _widened(value: Any) -> Any:
+    """A copy in fp32. Tables and int8 operands stay as they are: no op writes to them."""
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.to(torch.float32, copy=True)
+    if isinstance(value, KeyValues | Slots):
+        return type(value)(*map(_widened, value))
+    return torch.float32 if isinstance(value, torch.dtype) else value
+
+
+def _memories(arguments: Any) -> Iterator[Tensor]:
+    """What an op may write for later ops, with a row for each key, value or slot."""
+    for each in arguments:
+        if isinstance(each, KeyValues):
+            yield from (part.flatten(0, -2) for part in each)
+        elif isinstance(each, Slots):
+            yield from (part.flatten(1) for part in each)
+
+
+def _memory_error(actual: Tensor, expected: Tensor, before: Tensor) -> float:
+    """Over the rows that either side wrote. The rest hold anything, NaN included."""
+    written = torch.zeros(len(before), dtype=torch.bool, device=before.device)
+    for after in actual, expected:
+        written |= ((after != before) & ~(after.isnan() & before.isnan())).any(1)
+    return _row_error(actual[written], expected[written])
+
+
+def _result_error(actual: Any, expected: Any, rows: Rows[Tensor]) -> float:
+    live = int(rows.count)
+    if not isinstance(actual, Int8Rows):
+        return _row_error(actual[:live], expected[:live])
+    ours, theirs = (each.values[:live] * each.scales[:live, None] for each in (actual, expected))
+    error = _largest((ours - theirs).abs() / (LARGEST * expected.scales[:live, None]))
+    return error if actual.source is None else max(error, _result_error(actual.source, expected.source, rows))
+
+
+def _row_error(actual: Tensor, expected: Tensor) -> float:
+    """Row by row, so that one wrong row cannot hide among right ones."""
+    actual, expected = actual.float().flatten(1), expected.flatten(1)
+    return _largest((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(torch.finfo().tiny))
+
+
+def _largest(errors: Tensor) -> float:
+    """NaN counts as infinite."""
+    return float(errors.nan_to_num(math.inf, math.inf).max()) if errors.numel() else 0.0

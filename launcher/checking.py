@@ -1,0 +1,100 @@
+"""The `check` command."""
+
+import gc
+import inspect
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from platform import python_version
+from typing import Annotated, get_args
+
+import torch
+import typer
+
+from ..engine.checks.end_to_end import against_reference, all_answered, built_in_answers
+from ..engine.checks.finding import Finding
+from ..engine.checks.probe import Probe, standard_probe
+from ..engine.checks.startup import same_bits_in_company
+from ..engine.engine import Engine
+from ..engine.loading import Model
+from ..engine.model.checkpoint import Checkpoint
+from ..platforms import Platform, Quantization, select_platform
+from ..version import __version__
+from .comparing import compare
+from .file_flags import input_file
+from .flags import EngineFlags, with_engine_flags
+
+ROW = "| {:9} | {:17} | {:27} | {:>8} | {:>6} | {:6} |"  # Markdown
+
+
+def register(app: typer.Typer) -> None:
+    """This command alone runs with no MODEL."""
+    signature = inspect.signature(check)
+    model, *flags = signature.parameters.values()
+    check.__signature__ = signature.replace(parameters=[model.replace(default=None), *flags])  # type: ignore[attr-defined]
+    app.command()(check)
+
+
+@with_engine_flags
+def check(
+    flags: EngineFlags,
+    requests: Annotated[
+        Path | None, input_file("Instead, show how --quantization changes the answers to these (.json or .jsonl).")
+    ] = None,
+) -> None:
+    """Check that this machine gives right answers. Prints a table to paste into a bug report."""
+    if requests and not flags.model:
+        raise typer.BadParameter("it needs a MODEL", param_hint="--requests")
+    if not (compare(flags, requests) if requests else _print_table(flags)):
+        raise typer.Exit(1)
+
+
+def _print_table(flags: EngineFlags) -> bool:
+    """Each row appears as it is found, so that a crash leaves the rows before it."""
+    platform = select_platform(flags.platform, flags.kernels, flags.dtype, flags.quantization, flags.deterministic)
+    print(f"{platform.device.name} ({platform.device.platform}); {_versions(platform)}")
+    weights = "random" if flags.load_format == "dummy" else "its own"
+    print(f"Model: {flags.model}, with {weights} weights" if flags.model else "Model: two layers of random weights")
+    if not platform.compiled:
+        print("The torch kernels are the reference, so there is nothing to compare them with.")
+    print("\n" + ROW.format("Precision", "Check", "Of", "Error", "Limit", "Result"))
+    print(ROW.format(*("-" * width for width in (9, 17, 27, 8, 6, 6))))
+    failures = 0
+    for quantization in [flags.quantization] if flags.model or flags.quantization else [None, *get_args(Quantization)]:
+        for finding in _findings(flags, replace(platform, quantization=quantization)):
+            figures = f"{finding.error:.2g}", f"{finding.limit:.2g}", "ok" if finding.passed else "FAILED"
+            precision = quantization or str(platform.dtype).removeprefix("torch.")
+            print(ROW.format(precision, finding.check, finding.subject, *figures), flush=True)
+            failures += not finding.passed
+    print(f"\n{failures} check(s) failed." if failures else "\nAll checks passed.")
+    return not failures
+
+
+def _findings(flags: EngineFlags, platform: Platform) -> Iterator[Finding]:
+    if flags.model:
+        probe = Probe.of(Model.open(Checkpoint.open(flags.model, flags.revision), platform, flags.load_format))
+    else:
+        probe = standard_probe(platform)
+    if platform.compiled:
+        yield from probe.check_ops(platform)
+    yield from probe.check_bits(platform, graphs=platform.is_gpu and platform.compiled and not flags.enforce_eager)
+    if not flags.model:
+        return
+    gc.collect()  # one model at a time
+    with Engine(**vars(flags)) as engine:
+        yield from same_bits_in_company(engine)
+        answers = built_in_answers(engine)
+    yield all_answered(answers)
+    if platform.compiled:
+        gc.collect()
+        with Engine(**vars(replace(flags, kernels="torch", state_cache_gib=0))) as reference:
+            yield against_reference(answers, built_in_answers(reference), quantised=bool(flags.quantization))
+
+
+def _versions(platform: Platform) -> str:
+    versions = {"oneread": __version__, "Python": python_version(), "torch": torch.__version__}
+    if platform.compiled:
+        import triton
+
+        versions["Triton"] = triton.__version__
+    return ", ".join(f"{name} {version}" for name, version in versions.items())

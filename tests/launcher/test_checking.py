@@ -1,0 +1,205 @@
+"""`oneread check` and the server's short check, with planted faults.
+
+The torch kernels in bf16 stand in for a GPU's here, since Triton's interpreter is too slow to run for every fault.
+"""
+
+import logging
+import re
+from dataclasses import replace
+from functools import partial
+from itertools import count
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from oneread import Engine, StartupError, platforms
+from oneread.engine.checks.probe import Probe
+from oneread.engine.checks.startup import check_at_startup
+from oneread.engine.runtime import encoder
+from oneread.engine.runtime.forest import Size
+from oneread.kernels_torch.tables import NONE
+from oneread.launcher.cli import app
+from oneread.platforms import cpu, rocm
+from oneread.platforms.gemms import Candidate, Gemms
+from oneread.platforms.kernels import Kernels, torch_kernels
+from oneread.platforms.tuning_table import TuningTable
+from oneread.server import serving
+from support.checkpoints import write_chat
+from support.requests import TICKET
+
+SETTINGS = {"platform": "cpu", "kernels": "triton", "dtype": "bfloat16", "max_num_batched_tokens": 256}
+SETTINGS |= {"state_cache_gib": 0.01}
+FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """A fault takes the right kernel, then its arguments. `native` is a GEMM that the table picks for 4,096 rows."""
+    device = replace(cpu.find(), tiles=rocm.tiles(304))
+    monkeypatch.setattr(cpu, "find", lambda: device)
+    monkeypatch.setattr(encoder, "CAPACITY", Size(320, 10, 1))
+
+    def plant(native=None, **faults):
+        ops, right = {}, torch_kernels()
+        for op, kernel in vars(right).items():
+            ops[op] = partial(faults[op], kernel) if op in faults else partial(kernel)
+            ops[op].source = "triton"
+        gemms = [Candidate("triton", "any", precision, ops["linear"]) for precision in ("bf16", "int8")]
+        gemms += [Candidate("hip", "large", "int8", partial(native, right.linear))] if native else []
+        table = TuningTable(device="", shapes={"int8 add 128x192": {256: {"triton any": 1}, 4096: {"hip large": 1}}})
+        monkeypatch.setattr(platforms, "triton_kernels", lambda *_: Kernels(**ops | {"linear": Gemms(gemms, table)}))
+
+    return plant
+
+
+def check(*arguments):
+    """The exit status, and the table's rows as (precision, check, of, result)."""
+    run = CliRunner().invoke(app, ["check", *map(str, arguments)], catch_exceptions=False)
+    cells = [re.split(r" *\| *", line)[1:-1] for line in run.stdout.splitlines() if line.startswith("|")]
+    return run.exit_code, [(*row[:3], row[-1]) for row in cells[2:]]
+
+
+def failures(*arguments):
+    status, rows = check(*arguments)
+    failed = {(name, of) for _, name, of, result in rows if result != "ok"}
+    assert status == bool(failed)
+    return failed
+
+
+def test_with_no_model_every_op_is_checked_in_both_precisions(plant):
+    plant()
+    status, rows = check(*FLAGS)
+    assert (status, {row[3] for row in rows}) == (0, {"ok"})
+    assert {name.partition(",")[0] for _, name, _, _ in rows} == {*vars(torch_kernels()), "same bits"}
+    assert {row[0] for row in rows} == {"bfloat16", "int8"}
+
+
+def test_the_torch_kernels_are_not_compared_with_themselves(tiny):
+    status, rows = check(tiny, "--platform=cpu")
+    assert (status, {row[1] for row in rows}) == (0, {"same bits", "built-in requests"})
+    assert not [row for row in rows if "torch" in row[2]]
+
+
+def one_wrong_row(kernel, *arguments):
+    out = kernel(*arguments)
+    out[0] *= 1.02
+    return out
+
+
+def stores_in_place_of_adding(kernel, x, weight, bias, out, epilogue, rows):
+    kernel(x, weight, bias, out, "store" if epilogue == "add" else epilogue, rows)
+
+
+def sees_no_parent(kernel, q, memory, gate, scale, spans, rows):
+    return kernel(q, memory, gate, scale, spans.index_fill(1, torch.tensor([2]), NONE), rows)
+
+
+def stores_keys_as_values(kernel, q, k, v, *rest):
+    return kernel(q, k, k, *rest)
+
+
+def stores_no_state(kernel, q, k, v, gates, states, slab):
+    return kernel(q, k, v, gates, states._replace(kept=states.kept.clone()), slab)
+
+
+def loses_the_history(kernel, x, tails, taps, unit_heads, slab):
+    return kernel(x, tails, taps, unit_heads, replace(slab, history=torch.full_like(slab.history, NONE)))
+
+
+def only_saves(kernel, memory, pages, moves):
+    kernel(memory, pages, moves[moves[:, 3] == 1])
+
+
+def wrong_scales(kernel, *arguments):
+    out = kernel(*arguments)
+    return replace(out, scales=out.scales * 1.05)
+
+
+FAULTS = {
+    "linear": stores_in_place_of_adding,
+    "layer_norm": one_wrong_row,
+    "rms_norm": lambda kernel, *arguments: kernel(*arguments) * torch.nan,
+    "quantise": wrong_scales,
+    "rms_norm_int8": wrong_scales,
+    "gated_norm_int8": wrong_scales,
+    "rope": stores_keys_as_values,
+    "move_pages": only_saves,
+    "attention": sees_no_parent,
+    "conv": loses_the_history,
+    "delta_rule": stores_no_state,
+    "readout": lambda kernel, *arguments: kernel(*arguments) / 10,
+}
+
+
+@pytest.mark.parametrize("op", FAULTS)
+def test_the_short_check_names_the_faulty_op(plant, tiny, op):
+    plant(**{op: FAULTS[op]})
+    with Engine(tiny, quantization="int8", **SETTINGS) as engine, pytest.raises(StartupError) as refusal:
+        check_at_startup(engine)
+    assert re.search(rf"[:;] {op}(, int8)? \(triton\) is off by", str(refusal.value))
+
+
+@pytest.mark.parametrize("architecture", ["d3", "llama"])
+def test_the_short_check_passes_right_kernels_and_leaves_no_trace(plant, tiny, tmp_path, caplog, architecture):
+    plant()
+    caplog.set_level(logging.INFO, "oneread")
+    folder = tiny if architecture == "d3" else write_chat(tmp_path / "chat", architecture)
+    with Engine(folder, **SETTINGS) as engine:
+        before, counts = engine.system_one(**TICKET), engine.cache_counts
+        check_at_startup(engine)
+        assert (engine.cache_counts, engine.system_one(**TICKET)) == (counts, before)
+    assert re.search(r"\b(7|11) checks of the kernels passed", caplog.text)
+
+
+def test_with_no_memory_to_spare_the_short_check_says_so(plant, tiny, caplog, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    plant()
+    monkeypatch.setattr(Probe, "shaped_like", exhausted)
+    with Engine(tiny, **SETTINGS) as engine:
+        check_at_startup(engine)
+    assert "Too little memory is left to check each kernel" in caplog.text
+
+
+def test_the_server_refuses_to_serve_on_a_mismatch(plant, tiny, monkeypatch):
+    plant(gated_norm=one_wrong_row)
+    monkeypatch.setattr(serving.Service, "attach", lambda *_: pytest.fail("it became ready"))
+    with pytest.raises(StartupError, match=r"gated_norm \(triton\) is off by 0.02"):
+        CliRunner().invoke(app, ["serve", str(tiny), "--port=0", *FLAGS], catch_exceptions=False)
+
+
+def test_a_gemm_that_only_large_batches_get_is_checked_too(plant):
+    plant(native=stores_in_place_of_adding)
+    assert failures("--quantization=int8", *FLAGS) == {("linear, int8", "hip"), ("same bits", "every int8 GEMM")}
+
+
+def test_last_bits_that_depend_on_the_batch(plant, tiny):
+    plant(readout=lambda kernel, x, *rest: kernel(x, *rest) * (1 + 1e-6 * len(x)))
+    varied = ["each question alone", "in 64-row slabs", "cache miss and hit", "the whole model, in batches"]
+    assert failures(tiny, *FLAGS) == {("same bits", each) for each in varied}
+
+
+def test_last_bits_that_change_from_run_to_run(plant):
+    calls = count()
+    plant(readout=lambda kernel, *arguments: kernel(*arguments) * (1 + 1e-6 * next(calls)))
+    assert ("same bits", "a second time") in failures("--quantization=int8", *FLAGS)
+
+
+def test_a_fault_that_only_the_whole_model_shows(plant, tiny):
+    """The probe asks for 8 options of every read, and its warm-up for 1."""
+
+    def flattens_short_lists(kernel, x, weight, options):
+        return kernel(x, weight, options) * ((options[:, 1:] == 1) | (options[:, 1:] == 8))
+
+    plant()
+    assert not failures(tiny, *FLAGS)
+    plant(readout=flattens_short_lists)
+    assert failures(tiny, *FLAGS) == {("built-in requests", "mean gap from torch kernels")}
+
+
+def test_requests_need_a_model(tmp_path):
+    (tmp_path / "in.json").write_text("{}")
+    run = CliRunner().invoke(app, ["check", "--requests", str(tmp_path / "in.json")])
+    assert (run.exit_code, "it needs a MODEL" in run.stderr) == (2, True)
