@@ -74,7 +74,7 @@ class Witness:
         result = run(chosen, out.copy_(start))
         for other in _in_use(gemms, shape) if self.every_gemm else ():
             gap = largest_gap(run(other, start.clone()), result)
-            if chosen.same_bits and other.same_bits:
+            if "vendor" not in (chosen.source, other.source):
                 self._note(Finding("same bits", f"every {shape.precision} GEMM", gap, 0))
 
     def _note(self, finding: Finding) -> None:

@@ -6,14 +6,17 @@ import shutil
 import pytest
 import torch
 import transformers
-from compressed_tensors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
-from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 
 from oneread import Engine, StartupError
+from oneread.engine.loading import Model
+from oneread.engine.model.checkpoint import Checkpoint
+from oneread.platforms import select_platform
 from support.checkpoints import edit_json, write_d3, write_json
 from support.requests import TICKET
+
+library = pytest.importorskip("compressed_tensors")
+quantization = library.quantization
 
 IGNORED = ["re:visual.*", "re:.*in_proj_a$", "re:.*in_proj_b$"]
 VARIANTS = {  # the library's preset, changes to it, and the layers that it leaves alone
@@ -35,9 +38,11 @@ def calibrate(layer):
         if name.startswith("input_"):
             parameter.fill_("scale" in name)
     if hasattr(layer, "weight_global_scale"):
-        layer.weight_global_scale.copy_(generate_gparam(*weight.aminmax()))
+        layer.weight_global_scale.copy_(quantization.utils.generate_gparam(*weight.aminmax()))
     bounds = weight.view(*layer.weight_scale.shape, -1).aminmax(dim=-1)
-    scale, zero_point = calculate_qparams(*bounds, scheme, getattr(layer, "weight_global_scale", None))
+    scale, zero_point = quantization.utils.calculate_qparams(
+        *bounds, scheme, getattr(layer, "weight_global_scale", None)
+    )
     layer.weight_scale.copy_(scale)
     if hasattr(layer, "weight_zero_point"):
         layer.weight_zero_point.copy_(zero_point)
@@ -63,13 +68,14 @@ def written(tmp_path_factory):
         folder = folders[variant] = shutil.copytree(source, source.parent / variant / "model")
         model = transformers.Qwen3_5Model(transformers.Qwen3_5Config.from_pretrained(source)).bfloat16()
         model.load_state_dict(original := tensors_in(source))
-        scheme = preset_name_to_scheme(preset, ["Linear"])
+        scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
         scheme.weights = scheme.weights.model_copy(update=changes)
-        apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": scheme}, ignore=ignored))
+        config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=ignored)
+        quantization.apply_quantization_config(model, config)
         for layer in model.modules():
             if hasattr(layer, "quantization_scheme"):
                 calibrate(layer)
-        compressor = ModelCompressor.from_pretrained_model(model)
+        compressor = library.ModelCompressor.from_pretrained_model(model)
         compressor.compress_model(model)
         write_shards(folder, model.state_dict())
         compressor.update_config(folder)
@@ -91,6 +97,14 @@ def test_weights_and_answers_are_those_of_the_librarys_decoding(written, variant
         torch.testing.assert_close(engine.model.weights(name.removeprefix("language_model.")), expected, rtol=0, atol=0)
     assert f"The {variant.split()[0]} weights are decoded to float32" in caplog.text
     assert "saves download size, not GPU memory" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_gpu_decodes_the_same_weights(written, variant):
+    model = Model.open(Checkpoint.open(written[variant], None), select_platform("auto", "torch", "auto"), "auto")
+    for name, expected in tensors_in(written[variant].parent / "decoded").items():
+        assert torch.equal(model.weights(name.removeprefix("language_model.")), expected.cuda())
 
 
 def test_int8_is_made_from_the_decoded_weights(written):
