@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from oneread import Engine, RequestError
 from oneread.engine.checks.agreement import difference
 from oneread.engine.model.decoder import Decoder
+from oneread.kernels_torch import int8
 from oneread.launcher.cli import app
 from support.media import clip, photo
 from support.requests import TICKET, probabilities, workload
@@ -71,7 +72,8 @@ def check(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_the_figures_are_those_of_the_two_engines(check, tiny, dtype):
+def test_the_figures_are_those_of_the_two_engines(check, tiny, monkeypatch, dtype):
+    monkeypatch.setattr(int8, "LARGEST", 7)  # so coarse that decisions change on any CPU
     requests = [workload(24), TICKET | {"state": "The van is late."}]
     run = check("in.jsonl", "\n\n".join(map(json.dumps, requests)), "--quantization", "int8", "--dtype", dtype)
     gaps, changed = [], []
