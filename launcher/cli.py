@@ -15,7 +15,7 @@ from ..engine.engine import Engine
 from ..errors import StartupError
 from ..server import serving
 from ..server.settings import Settings
-from . import benching, checking
+from . import benching, checking, tuning
 from .asking import ask_many, ask_one, extension
 from .file_flags import input_file, output_file
 from .flags import EngineFlags, with_engine_flags
@@ -99,6 +99,7 @@ def ask(
 
 
 checking.register(app)
+app.command()(tuning.tune)
 benching.register(app)
 
 
