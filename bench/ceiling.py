@@ -1,31 +1,38 @@
-"""The projections of a pass alone, in the vendor's BLAS. No engine can be much faster at this precision."""
+"""The projections of a pass alone, in the vendor's BLAS: a yardstick for a whole pass at the same precision."""
 
 from collections.abc import Callable
 from itertools import repeat
 
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 
 from ..engine.model.config import DecoderConfig, LayerType
 from ..platforms import Platform
-from .timing import Timing, time_calls
+from .results import Timing
+from .timing import time_calls
 
 COPIES = 4  # of each weight, taken in turn, so that none stays in the cache
+INT8_ALIGNMENT = 8  # torch._int_mm needs a weight's rows to be a multiple of it
 
 
-def time_projections(config: DecoderConfig, platform: Platform, tokens: int) -> Timing:
-    def random(*shape: int) -> torch.Tensor:  # zeros would draw less power, and so run faster
-        return torch.randn(shape, dtype=platform.dtype, device=platform.device.place)
+def time_projections(config: DecoderConfig, platform: Platform, tokens: int, int8: bool) -> Timing:
+    def random(rows: int, columns: int, spread: float) -> Tensor:  # zeros would draw less power, and so run faster
+        values = torch.randn(rows, columns, dtype=platform.dtype, device=platform.device.place)
+        return values.mul_(32).clamp_(-127, 127).to(torch.int8) if int8 else values.mul_(spread)
+
+    def weight(rows: int, columns: int) -> Tensor:
+        return random(rows + (-rows % INT8_ALIGNMENT if int8 else 0), columns, columns**-0.5).T
 
     layers = [_fused_shapes(config, kind) for kind in config.layer_types]
     shapes = {shape for layer in layers for shape in layer}
-    weights = {shape: [random(*shape) * shape[1] ** -0.5 for _ in range(COPIES)] for shape in shapes}
-    inputs = {width: random(tokens, width) for _, width in shapes}
+    weights = {shape: [weight(*shape) for _ in range(COPIES)] for shape in shapes}
+    inputs = {width: random(tokens, width, 1) for _, width in shapes}
+    multiply = torch._int_mm if int8 else torch.mm
 
     def project() -> None:
         for index, layer in enumerate(layers):
             for shape in layer:
-                F.linear(inputs[shape[1]], weights[shape][index % COPIES])
+                multiply(inputs[shape[1]], weights[shape][index % COPIES])
 
     run = _captured(project) if platform.is_gpu else project
     return time_calls(lambda _: run(), repeat(None))

@@ -1,30 +1,40 @@
-"""The same requests through the server, on loopback, over one kept-alive connection."""
+"""A workload's requests through a server, over one kept-alive connection."""
 
-import json
 import time
-from collections.abc import Iterator
 from contextlib import closing
-from http.client import HTTPConnection
-from typing import Any
+from typing import NamedTuple
 
-from .timing import Timing, summarise, time_calls
+from .client import Connection, Reply, Server
+from .results import Timing
+from .timing import summarise, time_calls
+from .workloads import Workload
 
 
-def time_http(port: int, requests: Iterator[dict[str, Any]]) -> dict[str, Timing]:
-    """The round trip, from the body's bytes to the reply's; and the part of it spent outside the engine."""
-    outside: list[float] = []
+class Trips(NamedTuple):
+    timing: Timing  # from the body's bytes to the reply's
+    replies: list[tuple[Reply, float]]  # each with its seconds
+
+    def outside_engine(self) -> Timing:
+        """Only for oneread's own server, which says how long its engine took."""
+        return summarise([seconds - _engine_seconds(reply) for reply, seconds in self.replies])
+
+
+def time_http(server: Server, workload: Workload) -> Trips:
+    replies: list[tuple[Reply, float]] = []
 
     def post(body: bytes) -> None:
         started = time.perf_counter()
-        connection.request("POST", "/v1/systemone", body, {"Content-Type": "application/json"})
-        reply = connection.getresponse()
-        content = reply.read()
-        elapsed = time.perf_counter() - started
-        if reply.status != 200:
-            raise RuntimeError(f"the server answered {reply.status}: {content.decode()}")
-        phases = dict(each.split(";dur=") for each in reply.headers["Server-Timing"].split(", "))
-        outside.append(elapsed - (float(phases["tokenize"]) + float(phases["forward"])) / 1e3)
+        reply = connection.call(body)
+        replies.append((reply, time.perf_counter() - started))
+        reply.check()
 
-    with closing(HTTPConnection("127.0.0.1", port)) as connection:
-        round_trip = time_calls(post, (json.dumps(request).encode() for request in requests))
-    return {"http": round_trip, "http_outside_engine": summarise(outside[-round_trip["calls"] :])}
+    with closing(Connection(server)) as connection:
+        timing = time_calls(post, map(server.encode, workload.requests()))
+    for reply, _ in replies:
+        reply.answered(workload.questions)
+    return Trips(timing, replies[-timing.calls :])
+
+
+def _engine_seconds(reply: Reply) -> float:
+    phases = dict(each.split(b";dur=") for each in reply.headers[b"server-timing"].split(b", "))
+    return (float(phases[b"tokenize"]) + float(phases[b"forward"])) / 1e3

@@ -1,17 +1,19 @@
-"""The server under a crowd: does every answer keep its bits, does memory stay flat, and what does HTTP cost?"""
+"""The server under a crowd: does every answer keep its bits, does memory stay flat, and does /health stay quick?
 
-import json
-import logging
-from concurrent.futures import ProcessPoolExecutor, wait
+Its requests repeat, since each is compared with its solo run. So caches serve some of them, and it gives no speed.
+"""
+
+from concurrent.futures import Executor, wait
 from itertools import islice
-from multiprocessing import get_context
-from typing import Any
 
 import psutil
 import torch
 
 from ..engine.engine import Engine
-from .crowd import MISCHIEF, Case, drive, drive_http, verdict
+from .client import Server
+from .crowd import Case, pester, probing_health
+from .results import Mischief, Soak
+from .timing import summarise
 from .workloads import Workload
 
 # How many distinct requests of each kind the clients draw from.
@@ -24,29 +26,17 @@ MIX = (
 )
 MEMORY_SAMPLES = 8
 
-log = logging.getLogger(__name__)
 
-
-def soak(engine: Engine, port: int, seconds: float) -> dict[str, Any]:
-    """A quarter of the time each for clean throughput in process and over HTTP, then the whole time with mischief."""
-    log.info("Soaking the server")
-    mix = [
-        (workload, count) for workload, count in MIX if workload.state == "text" or "image" in engine.card.modalities
-    ]
-    requests = [request for workload, count in mix for request in islice(workload.requests(count), count)]
-    cases = [Case(json.dumps(request).encode(), engine.system_one(**request)) for request in requests]
-    parsed = {case.body: request for case, request in zip(cases, requests, strict=True)}
-
-    in_process = drive(
-        lambda: lambda case, _: verdict(case, engine.system_one(**parsed[case.body])), cases, seconds / 4
-    )
-    with ProcessPoolExecutor(1, get_context("spawn")) as other:
-        http = other.submit(drive_http, port, cases, seconds / 4, 0.0).result()
-        running, memory = other.submit(drive_http, port, cases, seconds, MISCHIEF), [_memory(engine)]
+def soak(engine: Engine, server: Server, other_process: Executor, seconds: float) -> Soak:
+    mix = [(workload, count) for workload, count in MIX if workload.is_plain or "image" in engine.card.modalities]
+    requests = [request for workload, count in mix for request in islice(workload.requests(), count)]
+    cases = [Case(server.encode(request), engine.system_one(**request)) for request in requests]
+    with probing_health(server) as health:
+        running, memory = other_process.submit(pester, server, cases, seconds), [_memory(engine)]
         while not running.done():
             wait([running], seconds / MEMORY_SAMPLES)
             memory.append(_memory(engine))
-    return {"seconds": seconds, "in_process": in_process, "http": http, "mischief": running.result(), "memory": memory}
+    return Soak(seconds=seconds, mischief=Mischief(outcomes=running.result(), health=summarise(health)), memory=memory)
 
 
 def _memory(engine: Engine) -> dict[str, int]:

@@ -1,97 +1,188 @@
-"""One benchmark run: the engine, the server, then the baselines, all in one process."""
+"""One benchmark run on this machine: the engine, its server, then the baselines."""
 
+import gc
 import logging
 import time
-import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
-from datetime import date
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from functools import partial
+from multiprocessing import get_context
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import torch
 
+from ..engine.decisions.errors import RequestError
 from ..engine.engine import Engine
+from ..errors import StartupError
 from ..server.serving import serving_in_background
+from . import throughput
 from .baseline import Baseline
 from .ceiling import time_projections
+from .client import Server
+from .device_time import charge, trace
 from .over_http import time_http
+from .results import Conditions, Recorder, Results
 from .soak import soak
+from .stamp import Stamp
 from .timing import time_beside, time_calls
-from .workloads import WORKLOADS, Workload, as_body
+from .workloads import CROWD, SHORT, WORKLOADS, Workload, as_body
 
-FORMAT = "oneread-bench"
-FORMAT_VERSION = 1
+PARTS = ("engine", "http", "beside", "throughput", "soak", "projections", "transformers", "profile")
 
 log = logging.getLogger(__name__)
 
 
 def run_suite(
-    start: Callable[[], Engine], chosen: Sequence[Workload], baselines: bool, soak_seconds: float = 0
-) -> dict[str, Any]:
-    """With no workload chosen, it runs all that suit the model and the machine."""
+    start: Callable[[], Engine], chosen: Sequence[Workload], parts: Collection[str], soak_seconds: float, stamp: Stamp
+) -> Results:
+    """With no workload or no part chosen, it runs all that suit the model and the machine."""
     started = time.perf_counter()
-    with start() as engine, serving_in_background(engine) as port:
-        results = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "date": date.today().isoformat(),
-            "conditions": asdict(engine.card.conditions),
-            "startup_s": round(time.perf_counter() - started, 1),
-        }
-        workloads = chosen or [workload for workload in WORKLOADS if _suits(workload, engine)]
-        rows = [_time_engine(engine, port, workload) for workload in workloads]
-        if soak_seconds:
-            results["soak"] = soak(engine, port, soak_seconds)
-    if baselines:  # the engine is closed by now, so that both fit on one GPU
-        results["baseline_versions"] = Baseline.versions()
-        _time_baselines(engine, workloads, rows)
-    return results | {"workloads": rows}
+    with start() as engine:
+        seconds, is_gpu = time.perf_counter() - started, engine.platform.is_gpu
+        if "profile" in parts and not is_gpu:
+            raise StartupError("the profile is of a GPU's kernels, and this engine runs on a CPU")
+        parts = parts or [part for part in PARTS if is_gpu or part != "profile"]
+        run = _Run(engine, chosen or _suitable(engine), stamp.begin(Conditions(**asdict(engine.card.conditions))))
+        run.describe(seconds)
+        run.time_engine(parts, soak_seconds)
+        if "profile" in parts and "transformers" not in parts:
+            run.profile()
+    # The engine is closed by now, so that a baseline fits on the same GPU.
+    if "projections" in parts:
+        run.time_projections()
+    if "transformers" in parts:
+        run.time_transformers()
+        if "profile" in parts:  # last, because the profiler stays attached and would slow transformers' launches
+            gc.collect()
+            with start() as again:
+                _Run(again, run.workloads, run.recorder).profile()
+    return run.recorder.results
 
 
-def _suits(workload: Workload, engine: Engine) -> bool:
+def _suitable(engine: Engine) -> list[Workload]:
+    def suits(workload: Workload) -> bool:
+        if workload.state in ("photo", "clip"):
+            return "image" in card.modalities if workload.state == "photo" else "track" in card.question_types
+        try:
+            engine.prepare(as_body(next(workload.requests())), strict=True)
+        except RequestError:  # too long for this model, or for this device
+            return False
+        return workload.state != "cached" or card.reads_state_once
+
     card = engine.card
-    return workload.state == "text" or (
-        engine.platform.is_gpu
-        and {
-            "photo": "image" in card.modalities,
-            "clip": "track" in card.question_types,
-            "log": workload.log_tokens <= min(card.max_long_context_tokens, engine.room.tree_tokens()),
-        }[workload.state]
-    )
+    return [each for each in WORKLOADS if (engine.platform.is_gpu or each.state == "text") and suits(each)]
 
 
-def _time_engine(engine: Engine, port: int, workload: Workload) -> dict[str, Any]:
-    def ask(request: dict[str, Any]) -> None:
-        engine.system_one(**request)
+@dataclass(frozen=True)
+class _Run:
+    engine: Engine
+    workloads: Sequence[Workload]
+    recorder: Recorder
 
-    log.info("Timing oneread: %s", workload.name)
-    tokens = engine.prepare(as_body(next(workload.requests(seed=0))), strict=True).prepared.tokens
-    # Workloads share no seed, so that none finds another's pictures in the cache.
-    requests = workload.requests(seed=zlib.crc32(workload.name.encode()))
-    timings = {"engine": time_calls(ask, requests)}
-    if workload.state == "text":
-        timings |= time_http(port, requests)
-    if workload.is_long:
-        timings["short_beside"] = time_beside(ask, WORKLOADS[0].requests(seed=2), requests)
-    row = {"name": workload.name, "tokens": tokens, "timings": timings}
-    if engine.platform.is_gpu:  # the most so far
-        row["peak_memory_gib"] = round(torch.cuda.max_memory_reserved() / 2**30, 2)
-    log.info("  %s", row)  # so that a later failure loses no figures
-    return row
-
-
-def _time_baselines(engine: Engine, workloads: Sequence[Workload], rows: list[dict[str, Any]]) -> None:
-    text = [(workload, row) for workload, row in zip(workloads, rows, strict=True) if workload.state == "text"]
-    if not text:
-        return
-    log.info("Timing the projections alone")
-    for _, row in text:
-        row["timings"]["projections"] = time_projections(engine.model.config, engine.platform, row["tokens"])
-    if engine.platform.is_gpu and engine.model.config.is_qwen and Baseline.versions()["fla-core"] is None:
-        log.warning(
-            "fla-core is not installed, so transformers will be slower than it can be. Install the bench extra."
+    def describe(self, startup_seconds: float) -> None:
+        results = self.recorder.results
+        results.startup_s, results.weights_gib = (
+            round(startup_seconds, 1),
+            _gib(getattr(self.engine, "weight_bytes", 0)) or None,
         )
-    baseline = Baseline(engine)
-    for workload, row in text:
-        log.info("Timing transformers: %s", workload.name)
-        row["timings"]["transformers"] = time_calls(baseline.respond, workload.requests(seed=1))
+        if self.engine.platform.is_gpu:
+            gpu = torch.cuda.get_device_properties(self.engine.platform.device.place)
+            results.host |= {"gpu_memory_gib": _gib(gpu.total_memory), "gpu_processors": gpu.multi_processor_count}
+        self.recorder.save(f"start-up: {results.startup_s} s, with {results.weights_gib} GiB of weights")
+
+    def time_engine(self, parts: Collection[str], soak_seconds: float) -> None:
+        # Crowds of clients get a process of their own, so that they take no time from the server's.
+        with serving_in_background(self.engine) as port, ProcessPoolExecutor(1, get_context("spawn")) as other:
+            server = Server(f"http://127.0.0.1:{port}")
+            for workload in self.workloads:
+                if "engine" in parts:
+                    self._time_latency(workload)
+                if "http" in parts and workload.state == "text":
+                    trips = time_http(server, workload)
+                    self.recorder.timed(workload.name, http=trips.timing, http_outside_engine=trips.outside_engine())
+                if "beside" in parts and workload.is_long:
+                    beside = time_beside(self._ask, SHORT.requests(), workload.requests())
+                    self.recorder.timed(workload.name, short_beside=beside)
+            if "throughput" in parts:
+                self._time_throughput(server, other)
+            if soak_seconds:
+                self.recorder.results.soak = soak(self.engine, server, other, soak_seconds)
+                self.recorder.save(f"soak: {self.recorder.results.soak}")
+
+    def profile(self) -> None:
+        for workload in self.workloads:
+            if workload.is_plain or workload.state == "photo":
+                requests, counts, row = workload.requests(), list[_Count](), self.recorder.row(workload.name)
+                self._ask(next(requests))
+                launches = trace(partial(self._count, counts, next(requests)))
+                row.profile = charge(launches, counts[0].computed)
+                self.recorder.save(f"{workload.name}, profile: {row.profile.model_dump(exclude={'kernels'})}")
+
+    def time_projections(self) -> None:
+        engine, int8 = self.engine, self.recorder.results.conditions.quantization == "int8"
+        for workload in self._with_baselines():
+            timing = time_projections(engine.model.config, engine.platform, self._tokens(workload), int8)
+            self.recorder.timed(workload.name, projections=timing)
+
+    def time_transformers(self) -> None:
+        if not (workloads := self._with_baselines()):
+            return
+        versions = self.recorder.results.baseline_versions = Baseline.versions()
+        if self.engine.platform.is_gpu and self.engine.model.config.is_qwen and versions["fla-core"] is None:
+            log.warning("fla-core is not installed, so transformers will be slower than it can be.")
+        baseline = Baseline(self.engine)
+        for workload in workloads:
+            self.recorder.timed(workload.name, transformers=time_calls(baseline.respond, workload.requests()))
+
+    def _time_latency(self, workload: Workload) -> None:
+        row, counts = self.recorder.row(workload.name), list[_Count]()
+        timing = time_calls(partial(self._count, counts), workload.requests())
+        row.tokens, row.computed_tokens = (round(fmean(each)) for each in zip(*counts[-timing.calls :], strict=True))
+        row.warm = row.computed_tokens < row.tokens
+        if self.engine.platform.is_gpu:  # the most so far
+            row.peak_memory_gib = _gib(torch.cuda.max_memory_reserved())
+        self.recorder.timed(workload.name, engine=timing)
+
+    def _time_throughput(self, server: Server, other: Executor) -> None:
+        tokens = self._tokens(CROWD)
+        other.submit(int)  # so that the process starts while the device is busy
+        for clients in throughput.LEVELS:
+            saved = self._saved()
+            served = throughput.drive(lambda: nullcontext(self._ask), clients, throughput.SECONDS)
+            self.recorder.level(served.level("engine", served.requests * tokens - (self._saved() - saved)))
+        saved = self._saved()
+        served = other.submit(throughput.drive_http, server, throughput.LEVELS[-1], throughput.SECONDS).result()
+        self.recorder.level(served.level("http", served.requests * tokens - (self._saved() - saved)))
+
+    def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        response = self.engine.system_one(**request)
+        for answer in response["answers"].values():
+            if "error" in answer:  # a quick failure must not pass for a quick answer
+                raise RequestError(answer["message"])
+        return response
+
+    def _count(self, counts: list["_Count"], request: dict[str, Any]) -> None:
+        saved = self._saved()
+        tokens = self._ask(request)["usage"]["input_tokens"]
+        counts.append(_Count(tokens, tokens - (self._saved() - saved)))
+
+    def _saved(self) -> int:
+        return int(self.engine.cache_counts.tokens_saved) if hasattr(self.engine, "cache_counts") else 0
+
+    def _tokens(self, workload: Workload) -> int:
+        return self.engine.prepare(as_body(next(workload.requests())), strict=True).prepared.tokens
+
+    def _with_baselines(self) -> list[Workload]:
+        return [workload for workload in self.workloads if workload.is_plain and workload.state != "cached"]
+
+
+class _Count(NamedTuple):
+    tokens: int
+    computed: int
+
+
+def _gib(size: int) -> float:
+    return round(size / 2**30, 2)

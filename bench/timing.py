@@ -3,21 +3,17 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypedDict, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
+from .results import Timing
+
 CALLS = 20
-SLOW_CALLS, SLOW_SECONDS = 3, 2.0  # fewer calls will do when each takes longer than this
+FEWEST_CALLS, ENOUGH_SECONDS = 3, 5.0  # slow calls stop early
+SLOW_SECONDS = 2.0
 
 Input = TypeVar("Input")
-
-
-class Timing(TypedDict):
-    calls: int
-    p50_ms: float
-    p90_ms: float
-    max_ms: float
 
 
 def time_calls(call: Callable[[Input], object], inputs: Iterator[Input]) -> Timing:
@@ -25,7 +21,7 @@ def time_calls(call: Callable[[Input], object], inputs: Iterator[Input]) -> Timi
     if _seconds(call, next(inputs)) <= SLOW_SECONDS:  # a quick call is warmed up twice, and a slow one once
         call(next(inputs))
     seconds: list[float] = []
-    while len(seconds) < (SLOW_CALLS if seconds and min(seconds) > SLOW_SECONDS else CALLS):
+    while len(seconds) < (FEWEST_CALLS if sum(seconds) > ENOUGH_SECONDS else CALLS):
         seconds.append(_seconds(call, next(inputs)))
     return summarise(seconds)
 

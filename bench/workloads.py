@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, product
+from itertools import count, cycle, product
 from typing import Any, Literal
 
 from . import scenes
@@ -48,7 +48,8 @@ FIRST_QUESTION = {
 }
 # These questions get one more word, so that the requests have 337, 1,059, 3,351 and 12,630 tokens, like vllm-sr's.
 LONGER = frozenset((*range(1, 9), *range(16, 25), *range(64, 251)))
-LOG_FRAME_TOKENS = 117  # of a long request, besides its words
+LOG_FRAME_TOKENS, FIRST_QUESTION_TOKENS = 56, 61  # a log's state block has that many besides its words
+PLAIN_TOKENS = 8192  # a longer request must ask for long context
 TRACK_QUESTION = {"type": "track", "instructions": "The delivery van", "rate": 2}
 
 
@@ -56,44 +57,65 @@ TRACK_QUESTION = {"type": "track", "instructions": "The delivery van", "rate": 2
 class Workload:
     name: str
     questions: int = 1
-    state: Literal["text", "photo", "log", "clip"] = "text"
-    log_tokens: int = 0  # of the whole request
+    state: Literal["text", "photo", "log", "cached", "clip"] = "text"
+    log_tokens: int = 0  # of the whole request; of the state alone if it is cached
     is_long: bool = False  # whether short requests are timed beside it
 
-    def requests(self, seed: int) -> Iterator[dict[str, Any]]:
-        """Endless. Each has a state of its own, and distinct questions in an order of their own."""
-        generator, questions = random.Random(seed), _questions()[: self.questions]
-        for number in count(generator.randrange(10**7, 9 * 10**7)):
+    @property
+    def is_plain(self) -> bool:
+        """Whether it needs neither media nor long context."""
+        return self.state not in ("photo", "clip") and self.log_tokens <= PLAIN_TOKENS
+
+    def requests(self, seed: int | None = None) -> Iterator[dict[str, Any]]:
+        """Endless. Each has a state of its own, and distinct questions in an order of their own.
+
+        With no seed, the states are not those of an earlier run either, so no cache has them. Only a `cached` workload
+        keeps its state, and changes the question.
+        """
+        generator, questions = random.Random(seed), _questions()
+        numbers = count(generator.randrange(10**7, 9 * 10**7))
+        if self.state == "cached":
+            state = _log(next(numbers), self.log_tokens, generator)
+            yield from ({"state": state, "questions": dict([question])} for question in cycle(questions))
+        del questions[self.questions :]
+        for number in numbers:
             generator.shuffle(questions)
             yield {"questions": dict(questions)} | self._state(number, generator)
 
     def _state(self, number: int, generator: random.Random) -> dict[str, Any]:
         match self.state:
-            case "text":
-                return {"state": REPORT.format(number=number)}
             case "photo":  # a state block of 1,594 tokens
                 return {"state": "The cold room at the north depot", "images": [scenes.photo(number)]}
             case "log":
-                words = generator.choices(THINGS, k=self.log_tokens - LOG_FRAME_TOKENS)
-                return {"state": f"Log {number}: {' '.join(words)}", "long_context": True}
+                state = _log(number, self.log_tokens - FIRST_QUESTION_TOKENS, generator)
+                return {"state": state} if self.is_plain else {"state": state, "long_context": True}
             case "clip":
                 return {"state": "The yard", "videos": [scenes.clip(number)], "questions": {"q": TRACK_QUESTION}}
+        return {"state": REPORT.format(number=number)}
 
 
 WORKLOADS = (
     *(Workload(f"text-{questions}", questions) for questions in QUESTION_COUNTS),
+    *(Workload(f"tokens-{tokens}", state="log", log_tokens=tokens) for tokens in (256, 1024, 8192)),
+    Workload("cached-4096", state="cached", log_tokens=4096),
     Workload("photo-1", 1, "photo"),
     Workload("photo-255", 255, "photo", is_long=True),
     Workload("track", state="clip"),
     Workload("long-26k", state="log", log_tokens=26_000, is_long=True),
     Workload("long-128k", state="log", log_tokens=131_072, is_long=True),
 )
+SHORT, CROWD = WORKLOADS[:2]  # what runs beside a long request, and what each client of a crowd sends
+CROWD_TOKENS = 1059
 
 
 def as_body(request: dict[str, Any]) -> dict[str, Any]:
     """From the keywords of `Engine.system_one` to a System One body."""
-    fields = {name: value for name, value in request.items() if name != "long_context"}
-    return fields | {"options": {"long_context": request.get("long_context", False)}}
+    fields = dict(request)
+    return fields | {"options": {"long_context": True}} if fields.pop("long_context", False) else fields
+
+
+def _log(number: int, tokens: int, generator: random.Random) -> str:
+    return f"Log {number}: {' '.join(generator.choices(THINGS, k=tokens - LOG_FRAME_TOKENS))}"
 
 
 def _questions() -> list[tuple[str, dict[str, Any]]]:

@@ -1,40 +1,114 @@
 """The `bench` command."""
 
-import json
-import sys
+from collections.abc import Collection
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
-from rich.console import Console
+from typer.core import TyperGroup
 
-from ..bench.suite import run_suite
-from ..bench.workloads import WORKLOADS
-from .display import bench_table
+from ..bench import remote, suite
+from ..bench.client import DEFAULT_MODEL, Server
+from ..bench.figures import gather
+from ..bench.report import markdown
+from ..bench.results import Results
+from ..bench.stamp import Stamp
+from ..bench.workloads import WORKLOADS, Workload
 from .file_flags import output_file
 from .flags import EngineFlags, with_engine_flags
 
-NAMED_WORKLOADS = {workload.name: workload for workload in WORKLOADS}
+WORKLOAD_NAMES = tuple(workload.name for workload in WORKLOADS)
+
+
+def _some_of(names: Collection[str]) -> Any:
+    def split(values: list[str] | None) -> list[str]:
+        chosen = [name.strip() for value in values or () for name in value.split(",")]
+        if unknown := [name for name in chosen if name not in names]:
+            raise typer.BadParameter(f"{unknown[0]!r} is not one of {', '.join(names)}")
+        return chosen
+
+    return typer.Option(help=f"Run only these, with commas between: {', '.join(names)}.", callback=split)
+
+
+Workloads = Annotated[list[str] | None, _some_of(WORKLOAD_NAMES)]
+Out = Annotated[Path | None, output_file("Write the results here as they come, in JSON.")]
+NAME_HELP = "What the report calls this run."
+
+
+class _Bench(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The words `model` and `server` may be left out."""
+        if args and args[0] not in (*self.commands, "--help"):
+            args = ["server" if any(each.partition("=")[0] == "--url" for each in args) else "model", *args]
+        return super().parse_args(ctx, args)
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(bench)
+    text = "Time a model (bench MODEL) or any server (bench --url URL), or compare results (bench report FILES)."
+    bench = typer.Typer(cls=_Bench, help=text, no_args_is_help=True)
+    for command in (model, server, report):
+        bench.command()(command)
+    app.add_typer(bench, name="bench")
 
 
 @with_engine_flags
-def bench(
+def model(
     flags: EngineFlags,
-    workload: Annotated[list[str] | None, typer.Option(help=f"Run only these: {', '.join(NAMED_WORKLOADS)}.")] = None,
-    baseline: Annotated[bool, typer.Option(help="Also time transformers, and the projections alone.")] = True,
+    workload: Workloads = None,
+    part: Annotated[list[str] | None, _some_of(suite.PARTS)] = None,
     soak: Annotated[float, typer.Option(min=0, help="Also keep 64 clients on the server for this many seconds.")] = 0,
-    out: Annotated[Path | None, output_file("Write the results here, as JSON.")] = None,
+    name: Annotated[str, typer.Option(help=NAME_HELP)] = "oneread",
+    commit: Annotated[str | None, typer.Option(help="The commit to record, for a copy with no git checkout.")] = None,
+    out: Out = None,
 ) -> None:
     """Time the engine on this machine."""
-    if unknown := set(workload or ()) - set(NAMED_WORKLOADS):
-        raise typer.BadParameter(f"there is no workload {unknown.pop()}", param_hint="--workload")
-    results = run_suite(flags.start, [NAMED_WORKLOADS[name] for name in workload or ()], baseline, soak)
-    Console(width=None if sys.stdout.isatty() else 160).print(bench_table(results))
-    for part, figures in results.get("soak", {}).items():
-        print(f"soak, {part}: {json.dumps(figures)}")
-    if out is not None:
-        out.write_text(json.dumps(results, indent=2) + "\n")
+    if "soak" in (part or ()) and not soak:
+        raise typer.BadParameter("the soak needs its length: pass --soak SECONDS", param_hint="--part")
+    results = suite.run_suite(flags.start, _workloads(workload), part or (), soak, Stamp(name, commit, out))
+    print(markdown([results]), end="")
+
+
+def server(
+    url: Annotated[str, typer.Option(help="Where the server is, such as http://127.0.0.1:8899.")],
+    api_key: Annotated[str | None, typer.Option(help="Sent as a bearer token, and never recorded.")] = None,
+    model: Annotated[str, typer.Option(help="The model that requests ask for.")] = DEFAULT_MODEL,
+    device: Annotated[str, typer.Option(help="The server's GPU, for the record.")] = "unknown device",
+    workload: Workloads = None,
+    part: Annotated[list[str] | None, _some_of(remote.PARTS)] = None,
+    name: Annotated[str | None, typer.Option(help=NAME_HELP, show_default="the host")] = None,
+    out: Out = None,
+) -> None:
+    """Time any System One server."""
+    try:
+        target = Server(url, api_key, model)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+    stamp = Stamp(name or urlsplit(url).netloc, out=out)
+    print(markdown([remote.run_remote(target, device, _workloads(workload), part or (), stamp)]), end="")
+
+
+def report(
+    files: Annotated[list[Path], typer.Argument(help="Results, from --out.", exists=True, dir_okay=False)],
+    charts: Annotated[
+        Path | None, typer.Option(help="Draw a chart for each model in this folder.", exists=True, file_okay=False)
+    ] = None,
+) -> None:
+    """Put results side by side, with published figures, in Markdown."""
+    try:
+        runs = [Results.read(file) for file in files]
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="FILES") from error
+    if charts and not find_spec("matplotlib"):
+        raise typer.BadParameter("charts need matplotlib, which is in the bench extra", param_hint="--charts")
+    print(markdown(runs), end="")
+    if charts:
+        from ..bench.charts import draw_charts
+
+        for path in draw_charts(gather(runs), charts):
+            typer.echo(f"Drew {path}", err=True)
+
+
+def _workloads(names: list[str] | None) -> list[Workload]:
+    return [workload for workload in WORKLOADS if workload.name in (names or ())]

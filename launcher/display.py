@@ -1,4 +1,4 @@
-"""Answers and benchmark results as tables for a terminal."""
+"""Answers as a table for a terminal."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,19 +17,6 @@ def answers_table(response: Mapping[str, Any]) -> Table:
         confidence = f"{answer['confidence']:.2f}" if "confidence" in answer else ""
         verdict, detail = _summary(answer)
         table.add_row(*map(_literal, (name, verdict, confidence, detail)))
-    return table
-
-
-def bench_table(results: Mapping[str, Any]) -> Table:
-    conditions = results["conditions"]
-    weights = "random weights" if conditions["dummy_weights"] else "stored weights"
-    title = _literal(f"{conditions['model']} ({weights}), {conditions['dtype']}, {conditions['device']}: p50 / p90 ms")
-    columns = list(dict.fromkeys(name for workload in results["workloads"] for name in workload["timings"]))
-    table = Table("workload", "tokens", *columns, box=box.SIMPLE_HEAD, title=title)
-    for workload in results["workloads"]:
-        timings = [workload["timings"].get(name) for name in columns]
-        cells = [f"{timing['p50_ms']:.1f} / {timing['p90_ms']:.1f}" if timing else "" for timing in timings]
-        table.add_row(workload["name"], str(workload["tokens"]), *cells)
     return table
 
 

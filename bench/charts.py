@@ -1,0 +1,91 @@
+"""A picture for each model: latency by question count, state length and media, and throughput by clients."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as Canvas
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from .figures import Figure, Series
+from .workloads import WORKLOADS
+
+MARKERS = "osD^v<>"
+
+
+class Panel(NamedTuple):
+    title: str
+    unit: str
+    points: Callable[[Series], Mapping[Any, Figure]]
+
+
+def _latency(places: Mapping[str, Any]) -> Callable[[Series], Mapping[Any, Figure]]:
+    return lambda series: {place: series.latency[name] for name, place in places.items() if name in series.latency}
+
+
+PANELS = (
+    Panel("Questions", "p50, ms", _latency({w.name: w.questions for w in WORKLOADS if w.state == "text"})),
+    Panel("Tokens, one question", "p50, ms", _latency({w.name: w.log_tokens for w in WORKLOADS if w.state == "log"})),
+    Panel("Media", "p50, ms", _latency({w.name: w.name for w in WORKLOADS if w.state in ("photo", "clip")})),
+    Panel("Clients, 16 questions each", "tokens/s", lambda series: dict(sorted(series.throughput.items()))),
+)
+
+
+def draw_charts(series: Sequence[Series], folder: Path) -> list[Path]:
+    paths = []
+    for model in dict.fromkeys(each.model for each in series):
+        group = [each for each in series if each.model == model]
+        panels = [panel for panel in PANELS if any(panel.points(each) for each in group if not each.source)]
+        if panels:
+            paths.append(folder / f"speed-{re.sub(r'[^A-Za-z0-9.-]', '-', model)[:100]}.png")
+            with rc_context({"text.parse_math": False}):
+                _chart(model, group, panels).savefig(paths[-1], dpi=110)
+    return paths
+
+
+def _chart(model: str, group: Sequence[Series], panels: Sequence[Panel]) -> Canvas:
+    rows = 2 if len(panels) == 4 else 1
+    canvas, lines = Canvas((10, 1.5 + 3.2 * rows), layout="constrained"), dict[int, Any]()
+    for place, panel in enumerate(panels, 1):
+        lines |= _draw(canvas.add_subplot(rows, len(panels) // rows, place), panel, group)
+    canvas.suptitle(f"{model}, with a new state in every request")
+    ordered = sorted(lines)
+    labels = [str(group[index].system) for index in ordered]
+    canvas.legend([lines[index] for index in ordered], labels, loc="outside lower left", ncols=2, frameon=False)
+    return canvas
+
+
+def _draw(axes: Axes, panel: Panel, group: Sequence[Series]) -> dict[int, Any]:
+    """Published figures are hollow marks on dashed lines."""
+    lines, places = {}, set()
+    for index, series in enumerate(group):
+        if points := {place: figure.value for place, figure in panel.points(series).items() if figure.value}:
+            named = isinstance(next(iter(points)), str)
+            [lines[index]] = axes.plot(
+                list(points),
+                list(points.values()),
+                color=f"C{index}",
+                marker=MARKERS[index % len(MARKERS)],
+                fillstyle="none" if series.source else "full",
+                linestyle="" if named else "--" if series.source else "-",
+            )
+            places |= set() if named else set(points)
+    if places:
+        axes.set_xscale("log")
+        axes.set_xticks(sorted(places), [f"{place:,}" for place in sorted(places)])
+        axes.set_xticks([], minor=True)
+    if panel.unit == "tokens/s" or not places:
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+    else:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_formatter("{x:,g}")
+    axes.set(xlabel=panel.title, ylabel=panel.unit)
+    axes.margins(x=0.08)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    return lines

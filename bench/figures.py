@@ -1,0 +1,121 @@
+"""Results files and published figures, gathered into series that can stand side by side."""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import NamedTuple
+
+from .results import Level, Results, Row
+
+SHORT_DTYPES = (("bfloat16", "bf16"), ("float32", "fp32"))
+
+
+class System(NamedTuple):
+    """What a figure is of: a column of the report."""
+
+    name: str
+    precision: str | None
+    device: str
+    published: bool = False
+
+    def __str__(self) -> str:
+        precision = dict(SHORT_DTYPES).get(self.precision or "", self.precision)
+        return ", ".join(filter(None, (self.name, precision, self.device, "published" if self.published else None)))
+
+
+class Figure(NamedTuple):
+    value: float | None  # for charts
+    text: str
+
+
+@dataclass
+class Series:
+    model: str
+    system: System
+    source: str | None = None  # of published figures
+    latency: dict[str, Figure] = field(default_factory=dict)  # by workload
+    throughput: dict[int, Figure] = field(default_factory=dict)  # by clients
+    others: dict[str, str] = field(default_factory=dict)
+
+
+def gather(runs: Sequence[Results]) -> list[Series]:
+    """Runs of one model on one system make one series. Where two have the same figure, the later run's stands."""
+    found: dict[tuple[str, System], Series] = {}
+
+    def series(run: Results, name: str, precision: str | None) -> Series:
+        key = run.conditions.model.rpartition("/")[2], System(name, precision, run.conditions.device)
+        return found.setdefault(key, Series(*key))
+
+    for run in runs:
+        own = series(run, f"{run.name} over HTTP" if run.url else run.name, precision_of(run))
+        _add_run(own, run)
+    for run in runs:
+        for row in run.workloads:
+            if "projections" in row.timings:
+                series(run, "projections alone", precision_of(run)).latency[row.name] = _timing(row, "projections")
+            if "transformers" in row.timings:  # never quantised
+                series(run, "transformers", run.conditions.dtype).latency[row.name] = _timing(row, "transformers")
+    models = {model for model, _ in found}
+    return [*found.values(), *(each for each in _published() if each.model in models)]
+
+
+def precision_of(run: Results) -> str | None:
+    return run.conditions.quantization or run.conditions.dtype
+
+
+def _add_run(series: Series, run: Results) -> None:
+    via = "http" if run.url else "engine"
+    for row in run.workloads:
+        if via in row.timings:
+            series.latency[row.name] = _timing(row, via)
+        elif row.refusal:
+            series.latency[row.name] = Figure(None, "refused")
+        for kind, words in (("http_outside_engine", "ms that HTTP adds"), ("short_beside", "ms of text-1 beside it")):
+            if kind in row.timings:
+                series.others[f"{row.name}: {words}"] = _timing(row, kind).text
+        if row.profile:
+            kinds = row.profile.gemm_ms, row.profile.attention_ms, row.profile.other_ms
+            series.others[f"{row.name}: device ms in GEMMs + attention + the rest"] = " + ".join(map(number, kinds))
+            series.others[f"{row.name}: the rest, in µs a computed token"] = number(row.profile.other_us_per_token)
+    for level in run.throughput:
+        if level.via == via:
+            series.throughput[level.clients] = _rate(level)
+        else:
+            series.others[f"tokens/s over HTTP, {level.clients} clients"] = _rate(level).text
+    if run.soak:
+        outcomes, health = run.soak.mischief.outcomes, run.soak.mischief.health
+        counts = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.items())
+        series.others["soak (states repeat): outcomes"] = f"{counts}, in {run.soak.seconds:g} s"
+        series.others["soak: ms of /health"] = (
+            f"{number(health.p50_ms)} / {number(health.p90_ms)}, longest {number(health.max_ms)}"
+        )
+
+
+def number(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _timing(row: Row, kind: str) -> Figure:
+    timing = row.timings[kind]
+    computed = "" if row.computed_tokens is None else f", {row.computed_tokens:,} tokens computed"
+    warmth = f" (warm{computed})" if row.warm else ""
+    return Figure(timing.p50_ms, f"{number(timing.p50_ms)} / {number(timing.p90_ms)}{warmth}")
+
+
+def _rate(level: Level) -> Figure:
+    return Figure(level.tokens_per_s, f"{level.tokens_per_s:,}")
+
+
+def _published() -> list[Series]:
+    entries = tomllib.loads((resources.files(__package__) / "published.toml").read_text("utf-8"))["published"]
+    return [
+        Series(
+            entry["model"],
+            System(entry["name"], entry["precision"], entry["device"], published=True),
+            entry["source"],
+            {workload: Figure(ms, f"{ms:,}") for workload, ms in entry["ms"].items()},
+            {int(clients): Figure(rate, f"{rate:,}") for clients, rate in entry.get("tokens_per_s", {}).items()},
+        )
+        for entry in entries
+    ]

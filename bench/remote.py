@@ -1,0 +1,44 @@
+"""The same workloads on any System One server."""
+
+from collections.abc import Collection, Sequence
+from contextlib import closing
+
+from . import throughput
+from .client import Connection, Refused, Server
+from .over_http import time_http
+from .results import Conditions, Results
+from .stamp import Stamp
+from .workloads import CROWD_TOKENS, SHORT, WORKLOADS, Workload
+
+PARTS = ("http", "throughput")
+
+
+def run_remote(
+    server: Server, device: str, chosen: Sequence[Workload], parts: Collection[str], stamp: Stamp
+) -> Results:
+    """With no workload chosen, it runs those that need neither media nor long context."""
+    recorder, parts = stamp.begin(Conditions(model=_model(server), device=device)), parts or PARTS
+    results = recorder.results
+    results.url = server.url
+    for workload in (chosen or [each for each in WORKLOADS if each.is_plain]) if "http" in parts else ():
+        row = recorder.row(workload.name)
+        try:
+            timing = time_http(server, workload).timing
+        except Refused as refusal:  # servers differ in their limits
+            row.refusal = str(refusal)
+            recorder.save(f"{workload.name}: {refusal}")
+        else:
+            row.warm = workload.state == "cached"
+            recorder.timed(workload.name, http=timing)
+    for clients in throughput.LEVELS if "throughput" in parts else ():
+        served = throughput.drive_http(server, clients, throughput.SECONDS)
+        # Not the server's own count: some count the state again for each question.
+        recorder.level(served.level("http", served.requests * CROWD_TOKENS))
+    return results
+
+
+def _model(server: Server) -> str:
+    """What the server calls the model that answers."""
+    with closing(Connection(server)) as connection:
+        response = connection.call(server.encode(next(SHORT.requests()))).answered(SHORT.questions)
+    return str(response.get("model", server.model))

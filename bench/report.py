@@ -1,0 +1,86 @@
+"""Results from any machines, side by side in Markdown."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from .figures import Series, gather, precision_of
+from .results import Results
+from .workloads import WORKLOADS
+
+SHOWN_VERSIONS = ("torch", "triton", "transformers", "fla-core", "causal-conv1d")
+
+
+def markdown(runs: Sequence[Results]) -> str:
+    series = gather(runs)
+    places = {workload.name: place for place, workload in enumerate(WORKLOADS)}
+
+    def speeds(each: Series) -> dict[str, str]:
+        return {name: figure.text for name, figure in each.latency.items()} | {
+            f"tokens/s, {clients} client{'s' * (clients > 1)}": figure.text
+            for clients, figure in each.throughput.items()
+        }
+
+    def by_workload(label: str) -> tuple[int, int]:
+        clients = re.search(r"(\d+) client", label)
+        return places.get(label, len(places)), int(clients[1]) if clients else 0
+
+    def by_kind(label: str) -> tuple[bool, str, int]:
+        name, _, kind = label.partition(": ")
+        return name not in places, kind, places.get(name, 0)
+
+    sections = [
+        "Times are p50 / p90 in ms. Every state is new to the system, except in figures marked warm.",
+        _side_by_side(series, speeds, by_workload),
+        "\n".join(f"- {_literal(f'{each.model}: {each.system}')}. {each.source}" for each in series if each.source),
+        _side_by_side(series, lambda each: each.others, by_kind),
+        _table([_stamp(run) for run in runs], figures_from=6),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _side_by_side(
+    series: Sequence[Series], cells: Callable[[Series], Mapping[str, str]], order: Callable[[str], Any]
+) -> str:
+    """A row for each thing that was measured, with published figures beside it."""
+    rows = []
+    for model in dict.fromkeys(each.model for each in series):
+        group = [(each, cells(each)) for each in series if each.model == model]
+        labels = dict.fromkeys(label for each, texts in group if not each.source for label in texts)
+        for label in sorted(labels, key=order):
+            texts = {str(each.system): texts[label] for each, texts in group if label in texts}
+            rows.append({"Model": model, "Figure": label} | texts)
+    return _table(rows, figures_from=2, columns=["Model", "Figure", *(str(each.system) for each in series)])
+
+
+def _stamp(run: Results) -> dict[str, str]:
+    conditions, peaks = run.conditions, [row.peak_memory_gib or 0 for row in run.workloads]
+    versions = {**conditions.versions, **run.baseline_versions}
+    cells = {
+        "Run": ", ".join(filter(None, (run.name, precision_of(run)))),
+        "Model": conditions.model + (", random weights" if conditions.dummy_weights else ""),
+        "Device": conditions.device,
+        "Date": run.date,
+        "Commit": run.commit,
+        "Versions": ", ".join(f"{name} {versions[name]}" for name in SHOWN_VERSIONS if versions.get(name)),
+        "Start-up, s": run.startup_s,
+        "Weights, GiB": run.weights_gib,
+        "Peak memory, GiB": max(peaks, default=0),
+    }
+    return {column: str(cell or "") for column, cell in cells.items()}
+
+
+def _table(rows: Sequence[Mapping[str, str]], figures_from: int, columns: Iterable[str] = ()) -> str:
+    """Empty columns are left out. Those from `figures_from` on are aligned to the right."""
+    if not rows:
+        return ""
+    rules = {name: "---:" if at >= figures_from else "---" for at, name in enumerate(dict.fromkeys(columns or rows[0]))}
+    shown = [name for name in rules if any(row.get(name) for row in rows)]
+    head, *body = ([_literal(row.get(name, "")) for name in shown] for row in [{name: name for name in shown}, *rows])
+    return "\n".join(f"| {' | '.join(line)} |" for line in (head, [rules[name] for name in shown], *body))
+
+
+def _literal(text: str) -> str:
+    """Names come from files and from other servers. Neither Markdown nor a terminal may take them for markup."""
+    printable = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", printable)

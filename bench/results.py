@@ -1,0 +1,138 @@
+"""The results file. A run fills it in part by part, so any part may be missing."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+log = logging.getLogger(__name__)
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Timing(_Record):
+    calls: int
+    p50_ms: float
+    p90_ms: float
+    max_ms: float
+
+
+class KernelTime(_Record):
+    launches: int
+    us: float
+
+
+class Profile(_Record):
+    """One call's time on the device."""
+
+    computed_tokens: int
+    gemm_ms: float
+    attention_ms: float
+    other_ms: float
+    idle_ms: float  # between the first kernel and the last
+    other_us_per_token: float
+    kernels: dict[str, KernelTime]
+
+
+class Row(_Record):
+    name: str
+    tokens: int | None = None
+    computed_tokens: int | None = None  # those that no cache held
+    warm: bool = False  # the timed calls' state had been read before
+    refusal: str | None = None
+    timings: dict[str, Timing] = {}
+    profile: Profile | None = None
+    peak_memory_gib: float | None = None
+
+
+class Level(_Record):
+    via: Literal["engine", "http"]
+    clients: Annotated[int, Field(gt=0)]
+    requests: int
+    requests_per_s: float
+    tokens_per_s: int
+
+
+class Mischief(_Record):
+    outcomes: dict[str, int]
+    health: Timing
+
+
+class Soak(_Record):
+    seconds: float
+    mischief: Mischief
+    memory: list[dict[str, int]]
+
+
+class Conditions(_Record):
+    """The engine's own. Of another server, only the model and the device are known."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str
+    device: str
+    dummy_weights: bool | None = None
+    dtype: str | None = None
+    quantization: str | None = None
+    versions: dict[str, str] = {}
+
+
+class Results(_Record):
+    format: Literal["oneread-bench"]
+    format_version: Literal[1]
+    date: str
+    name: str = "oneread"  # of what was measured
+    url: str | None = None
+    commit: str | None = None  # of the suite
+    host: dict[str, Any] = {}
+    conditions: Conditions
+    startup_s: float | None = None
+    weights_gib: float | None = None
+    baseline_versions: Mapping[str, str | None] = {}
+    workloads: list[Row] = []
+    throughput: list[Level] = []
+    soak: Soak | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> "Results":
+        try:
+            return cls.model_validate(json.loads(path.read_bytes()))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            problem = f"{'.'.join(map(str, fault['loc'])) or 'the whole'}: {fault['msg']}"
+        except (ValueError, RecursionError) as error:
+            problem = f"it is not JSON: {error}"
+        raise ValueError(f"{path} is not a results file that this oneread reads ({problem})")
+
+
+@dataclass(frozen=True)
+class Recorder:
+    """Keeps the file up to date, so that a failure loses no earlier figure."""
+
+    results: Results
+    path: Path | None
+
+    def row(self, name: str) -> Row:
+        if all(row.name != name for row in self.results.workloads):
+            self.results.workloads.append(Row(name=name))
+        return next(row for row in self.results.workloads if row.name == name)
+
+    def timed(self, name: str, **timings: Timing) -> None:
+        self.row(name).timings |= timings
+        for kind, timing in timings.items():
+            self.save(f"{name}, {kind}: {timing}")
+
+    def level(self, level: Level) -> None:
+        self.results.throughput.append(level)
+        self.save(f"throughput: {level}")
+
+    def save(self, news: str) -> None:
+        log.info("%s", news)
+        if self.path:
+            self.path.write_text(self.results.model_dump_json(indent=2, exclude_none=True) + "\n", "utf-8")

@@ -1,0 +1,58 @@
+"""When, where and with which code a run was made."""
+
+import os
+import platform
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+import psutil
+
+from .results import Conditions, Recorder, Results
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@dataclass(frozen=True)
+class Stamp:
+    name: str = "oneread"
+    commit: str | None = None  # for a copy with no git checkout
+    out: Path | None = None
+
+    def begin(self, conditions: Conditions) -> Recorder:
+        host = {
+            "cpu": _processor(),
+            "cores": os.cpu_count(),
+            "memory_gib": round(psutil.virtual_memory().total / 2**30),
+            "system": platform.platform(),
+            "python": platform.python_version(),
+        }
+        results = Results(
+            format="oneread-bench",
+            format_version=1,
+            date=date.today().isoformat(),
+            name=self.name,
+            commit=self.commit or commit_of(ROOT),
+            host=host,
+            conditions=conditions,
+        )
+        return Recorder(results, self.out)
+
+
+def commit_of(root: Path) -> str | None:
+    """None unless `root` is itself a checkout: an installed copy may lie inside some other project's."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    with suppress(OSError, subprocess.CalledProcessError):
+        if (root / ".git").exists():
+            return subprocess.run(command, cwd=root, check=True, capture_output=True, text=True).stdout.strip()
+    return None
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
