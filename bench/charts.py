@@ -38,7 +38,7 @@ def draw_charts(series: Sequence[Series], folder: Path) -> list[Path]:
     paths = []
     for model in dict.fromkeys(each.model for each in series):
         group = [each for each in series if each.model == model]
-        panels = [panel for panel in PANELS if any(panel.points(each) for each in group if not each.source)]
+        panels = [panel for panel in PANELS if any(panel.points(each) for each in group)]
         if panels:
             paths.append(folder / f"speed-{re.sub(r'[^A-Za-z0-9.-]', '-', model)[:100]}.png")
             with rc_context({"text.parse_math": False}):
@@ -47,10 +47,10 @@ def draw_charts(series: Sequence[Series], folder: Path) -> list[Path]:
 
 
 def _chart(model: str, group: Sequence[Series], panels: Sequence[Panel]) -> Canvas:
-    rows = 2 if len(panels) == 4 else 1
+    rows, columns = -(-len(panels) // 2), min(len(panels), 2)
     canvas, lines = Canvas((10, 1.5 + 3.2 * rows), layout="constrained"), dict[int, Any]()
     for place, panel in enumerate(panels, 1):
-        lines |= _draw(canvas.add_subplot(rows, len(panels) // rows, place), panel, group)
+        lines = _draw(canvas.add_subplot(rows, columns, place), panel, group) | lines
     canvas.suptitle(f"{model}, with a new state in every request")
     ordered = sorted(lines)
     labels = [str(group[index].system) for index in ordered]

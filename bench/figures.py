@@ -1,14 +1,12 @@
 """Results files and published figures, gathered into series that can stand side by side."""
 
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from typing import NamedTuple
 
 from .results import Level, Results, Row
-
-SHORT_DTYPES = (("bfloat16", "bf16"), ("float32", "fp32"))
 
 
 class System(NamedTuple):
@@ -20,8 +18,9 @@ class System(NamedTuple):
     published: bool = False
 
     def __str__(self) -> str:
-        precision = dict(SHORT_DTYPES).get(self.precision or "", self.precision)
-        return ", ".join(filter(None, (self.name, precision, self.device, "published" if self.published else None)))
+        return ", ".join(
+            filter(None, (self.name, self.precision, self.device, "published" if self.published else None))
+        )
 
 
 class Figure(NamedTuple):
@@ -48,20 +47,24 @@ def gather(runs: Sequence[Results]) -> list[Series]:
         return found.setdefault(key, Series(*key))
 
     for run in runs:
-        own = series(run, f"{run.name} over HTTP" if run.url else run.name, precision_of(run))
-        _add_run(own, run)
-    for run in runs:
+        _add_run(series(run, f"{run.name} over HTTP" if run.url else run.name, precision_of(run)), run)
+    for run in runs:  # the baselines come after every run's own figures
         for row in run.workloads:
             if "projections" in row.timings:
                 series(run, "projections alone", precision_of(run)).latency[row.name] = _timing(row, "projections")
             if "transformers" in row.timings:  # never quantised
-                series(run, "transformers", run.conditions.dtype).latency[row.name] = _timing(row, "transformers")
-    models = {model for model, _ in found}
-    return [*found.values(), *(each for each in _published() if each.model in models)]
+                series(run, "transformers", _short(run.conditions.dtype)).latency[row.name] = _timing(
+                    row, "transformers"
+                )
+    return [*found.values(), *_published(list(found.values()))]
 
 
 def precision_of(run: Results) -> str | None:
-    return run.conditions.quantization or run.conditions.dtype
+    return run.conditions.quantization or _short(run.conditions.dtype)
+
+
+def _short(dtype: str | None) -> str | None:
+    return {"bfloat16": "bf16", "float32": "fp32"}.get(dtype or "", dtype)
 
 
 def _add_run(series: Series, run: Results) -> None:
@@ -107,15 +110,13 @@ def _rate(level: Level) -> Figure:
     return Figure(level.tokens_per_s, f"{level.tokens_per_s:,}")
 
 
-def _published() -> list[Series]:
-    entries = tomllib.loads((resources.files(__package__) / "published.toml").read_text("utf-8"))["published"]
-    return [
-        Series(
-            entry["model"],
-            System(entry["name"], entry["precision"], entry["device"], published=True),
-            entry["source"],
-            {workload: Figure(ms, f"{ms:,}") for workload, ms in entry["ms"].items()},
-            {int(clients): Figure(rate, f"{rate:,}") for clients, rate in entry.get("tokens_per_s", {}).items()},
-        )
-        for entry in entries
-    ]
+def _published(measured: Sequence[Series]) -> Iterator[Series]:
+    """Only the figures that have a measured one to stand beside."""
+    for entry in tomllib.loads((resources.files(__package__) / "published.toml").read_text("utf-8"))["published"]:
+        peers, rates = [each for each in measured if each.model == entry["model"]], entry.get("tokens_per_s", {})
+        workloads, levels = {w for each in peers for w in each.latency}, {n for each in peers for n in each.throughput}
+        latency = {name: Figure(ms, f"{ms:,}") for name, ms in entry["ms"].items() if name in workloads}
+        throughput = {int(n): Figure(rate, f"{rate:,}") for n, rate in rates.items() if int(n) in levels}
+        if latency or throughput:
+            system = System(entry["name"], entry["precision"], entry["device"], published=True)
+            yield Series(entry["model"], system, entry["source"], latency, throughput)

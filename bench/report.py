@@ -46,7 +46,7 @@ def _side_by_side(
     rows = []
     for model in dict.fromkeys(each.model for each in series):
         group = [(each, cells(each)) for each in series if each.model == model]
-        labels = dict.fromkeys(label for each, texts in group if not each.source for label in texts)
+        labels = dict.fromkeys(label for _, texts in group for label in texts)
         for label in sorted(labels, key=order):
             texts = {str(each.system): texts[label] for each, texts in group if label in texts}
             rows.append({"Model": model, "Figure": label} | texts)
