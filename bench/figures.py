@@ -60,7 +60,9 @@ def gather(runs: Sequence[Results]) -> list[Series]:
 
 
 def precision_of(run: Results) -> str | None:
-    return run.conditions.quantization or _short(run.conditions.dtype)
+    precision = run.conditions.quantization or _short(run.conditions.dtype)
+    vendor = any("vendor" in source for source in run.conditions.kernels.values())  # from --no-deterministic
+    return f"{precision} with vendor kernels" if vendor else precision
 
 
 def _short(dtype: str | None) -> str | None:

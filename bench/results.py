@@ -80,6 +80,7 @@ class Conditions(_Record):
     dummy_weights: bool | None = None
     dtype: str | None = None
     quantization: str | None = None
+    kernels: dict[str, str] = {}
     versions: dict[str, str] = {}
 
 

@@ -94,14 +94,14 @@ class _Run:
         self.recorder.save(f"start-up: {results.startup_s} s, with {results.weights_gib} GiB of weights")
 
     def time_engine(self, parts: Collection[str], soak_seconds: float) -> None:
-        # Crowds of clients get a process of their own, so that they take no time from the server's.
+        # Clients get a process of their own, so that they and the server do not wait for one interpreter lock.
         with serving_in_background(self.engine) as port, ProcessPoolExecutor(1, get_context("spawn")) as other:
             server = Server(f"http://127.0.0.1:{port}")
             for workload in self.workloads:
                 if "engine" in parts:
                     self._time_latency(workload)
                 if "http" in parts and workload.state == "text":
-                    trips = time_http(server, workload)
+                    trips = other.submit(time_http, server, workload).result()
                     self.recorder.timed(workload.name, http=trips.timing, http_outside_engine=trips.outside_engine())
                 if "beside" in parts and workload.is_long:
                     beside = time_beside(self._ask, SHORT.requests(), workload.requests())
@@ -148,7 +148,6 @@ class _Run:
 
     def _time_throughput(self, server: Server, other: Executor) -> None:
         tokens = self._tokens(CROWD)
-        other.submit(int)  # so that the process starts while the device is busy
         for clients in throughput.LEVELS:
             saved = self._saved()
             served = throughput.drive(lambda: nullcontext(self._ask), clients, throughput.SECONDS)

@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from ..engine.decisions.errors import RequestError
+from ..engine.decisions.request import check_question_count
 from ..version import __version__
 from . import schemas
 from .bodies import Body
@@ -86,11 +87,12 @@ def _add_decision_routes(app: FastAPI, service: Service) -> None:
         return await service.answer(request, _by_shape)
 
 
-def _by_shape(body: Body) -> Call:
+def _by_shape(body: Body, max_questions: int) -> Call:
     if "input" in body.fields and not {"state", "states"} & body.fields.keys():
         body.parts.check_all_claimed()
+        check_question_count(body.fields, max_questions)
         return openai.decisions(body.fields)
-    return system_one.single(body, strict=False)
+    return system_one.single(body, max_questions, strict=False)
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:

@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Sequence
 
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..engine.decisions.errors import RequestError
@@ -17,6 +17,7 @@ from .metrics import Metrics
 from .replies import refusal
 
 OPEN_PATHS = ("/health", "/health/live", "/ready")
+ID_HEADERS = (b"x-typesafe-request-id", b"x-request-id")
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +33,8 @@ class Gate:
         async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                status, headers = message["status"], MutableHeaders(scope=message)
-                headers["x-typesafe-request-id"] = headers["x-request-id"] = request_id
-                headers["x-content-type-options"] = "nosniff"
+                status, ids = message["status"], [(name, request_id.encode()) for name in ID_HEADERS]
+                message["headers"] = [*message["headers"], *ids, (b"x-content-type-options", b"nosniff")]
             await send(message)
 
         try:

@@ -2,28 +2,27 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from datetime import date
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import Request, Response
+from starlette.background import BackgroundTask
 
-from ..engine.decisions.errors import RequestError, too_much_work
+from ..engine.decisions.errors import RequestError
 from ..engine.engine import Engine
-from ..engine.work import Work, raise_first
+from ..engine.work import Work
 from .admission import Quota
-from .bodies import Body, read_body
+from .bodies import read_body
 from .dialects.call import Call, inside
 from .metrics import Metrics
 from .models import served_names
+from .preparing import Dialect, Preparer
 from .replies import json_reply
 from .settings import Settings
 
 LONG_CONTEXT_HEADER = "TypeSafe-Danger-Zone-Long-Context"
-
-Dialect = Callable[[Body], Call]
-Result = TypeVar("Result")
 
 
 class _Clock:
@@ -44,8 +43,7 @@ class Service:
         self.settings, self.metrics, self.started = settings, Metrics(), date.today()
         self._engine: Engine | None = None
         self.draining = False
-        # Small requests are all Python. More threads would be no faster, and would starve the event loop in a burst.
-        self._preparer = ThreadPoolExecutor(1, "oneread-prepare")
+        self._preparer = Preparer()
         self.requests, self.tokens = Quota("requests", settings.max_queue), Quota("tokens", settings.max_queued_tokens)
         self.metrics.queued.labels("requests").set_function(lambda: self.requests.held)
         self.metrics.queued.labels("tokens").set_function(lambda: self.tokens.held)
@@ -78,8 +76,10 @@ class Service:
             self._check_model(engine, body.fields.get("model"))
             options = body.fields["options"] = _options(body.fields, request)
             clock.mark("parse")
-            work = self._count(engine, body, dialect) if count_only else self._run(engine, body, dialect, clock)
-            content = await _while_wanted(work, request.receive, options.get("deadline_ms"))
+            async with _while_wanted(request.receive, options.get("deadline_ms")):
+                call, works = await self._preparer.prepare(engine, body, dialect)
+                clock.mark("tokenize")
+                content = self._count(engine, works) if count_only else await self._run(engine, call, works, clock)
         if options.get("return_meta"):
             content["meta"] = vars(engine.card.conditions) | {"timings_ms": clock.milliseconds()}
         reply = json_reply(content)
@@ -87,42 +87,36 @@ class Service:
             clock.mark("serialize")
             phases = clock.milliseconds()
             reply.headers["Server-Timing"] = ", ".join(f"{phase};dur={taken}" for phase, taken in phases.items())
-            for phase, taken in phases.items():
-                self.metrics.seconds.labels(phase).observe(taken / 1e3)
+            reply.background = BackgroundTask(self._once_sent, phases, works, body, call, content)
         return reply
 
     def names(self, engine: Engine) -> list[str]:
         return served_names(engine.card, self.settings.served_model_name)
 
-    async def _run(self, engine: Engine, body: Body, dialect: Dialect, clock: _Clock) -> dict[str, Any]:
-        call, works = await self._prepared(engine, body, dialect)
-        clock.mark("tokenize")
-        tokens, named = sum(work.prepared.tokens for work in works), {"model": self.names(engine)[0]}
-        with self.tokens.hold(tokens):
-            running, responses = [asyncio.ensure_future(engine.run(work)) for work in works], []
+    async def _once_sent(self, phases: dict[str, float], works: list[Work], *_spent: object) -> None:
+        """The caller waits neither for the metrics, nor while its request's thousands of objects are freed."""
+        for phase, taken in phases.items():
+            self.metrics.seconds.labels(phase).observe(taken / 1e3)
+        self.metrics.tokens.inc(_tokens(works))
+        self.metrics.questions.inc(sum(len(work.prepared.leaves) for work in works))
+
+    async def _run(self, engine: Engine, call: Call, works: list[Work], clock: _Clock) -> dict[str, Any]:
+        named, responses = {"model": self.names(engine)[0]}, []
+        with self.tokens.hold(_tokens(works)):
+            others = [asyncio.ensure_future(engine.run(work)) for work in works[1:]]
             try:
-                for location, task in zip(call.bodies, running, strict=True):
+                for location, running in zip(call.bodies, [engine.run(works[0]), *others], strict=True):
                     with inside(location):
-                        responses.append(await task | named)
+                        responses.append(await running | named)
             finally:
-                for task in running:
+                for task in others:
                     task.cancel()
         clock.mark("forward")
-        self.metrics.tokens.inc(tokens)
-        self.metrics.questions.inc(sum(len(work.prepared.leaves) for work in works))
         return call.reply(responses)
 
-    async def _count(self, engine: Engine, body: Body, dialect: Dialect) -> dict[str, Any]:
-        _, works = await self._prepared(engine, body, dialect)
-        return {
-            "model": self.names(engine)[0],
-            "input_tokens": sum(work.prepared.tokens for work in works),
-            "longest_prompt_tokens": max(work.prepared.longest_prompt for work in works),
-        }
-
-    async def _prepared(self, engine: Engine, body: Body, dialect: Dialect) -> tuple[Call, list[Work]]:
-        threads = self._preparer if body.is_small else None  # a large body must not hold up the small ones
-        return await asyncio.get_running_loop().run_in_executor(threads, _prepare, engine, body, dialect)
+    def _count(self, engine: Engine, works: list[Work]) -> dict[str, Any]:
+        longest = max(work.prepared.longest_prompt for work in works)
+        return {"model": self.names(engine)[0], "input_tokens": _tokens(works), "longest_prompt_tokens": longest}
 
     def _check_model(self, engine: Engine, name: Any) -> None:
         if name is not None and not isinstance(name, str):
@@ -144,32 +138,26 @@ def _options(fields: dict[str, Any], request: Request) -> dict[str, Any]:
     return options if header is None else options | {"long_context": True}
 
 
-def _prepare(engine: Engine, body: Body, dialect: Dialect) -> tuple[Call, list[Work]]:
-    call, works, tokens = dialect(body), [], 0
-    for location, fields in call.bodies.items():
-        with inside(location):
-            works.append(engine.prepare(fields, call.strict))
-        if (tokens := tokens + works[-1].prepared.tokens) > engine.card.max_request_tokens:
-            raise too_much_work(tokens, engine.card.max_request_tokens, exact=False)
-    if not tokens:  # no question is valid
-        with inside(next(iter(call.bodies))):
-            raise_first(works[0].failures)
-    return call, works
+def _tokens(works: list[Work]) -> int:
+    return sum(work.prepared.tokens for work in works)
 
 
-async def _while_wanted(
-    work: Coroutine[Any, Any, Result], receive: Callable[[], Awaitable[Any]], deadline_ms: float | None
-) -> Result:
-    """Once the body is read, the only message left to receive is that the client has gone."""
-    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+@asynccontextmanager
+async def _while_wanted(receive: Callable[[], Awaitable[Any]], deadline_ms: float | None) -> AsyncIterator[None]:
+    async def watch() -> None:
+        await receive()  # once the body is read, the only message left is that the client has gone
+        if not deadline.expired():
+            deadline.reschedule(0)
+
+    deadline, leaving = asyncio.timeout(deadline_ms and deadline_ms / 1e3), asyncio.ensure_future(watch())
     try:
-        timeout = deadline_ms and deadline_ms / 1e3
-        await asyncio.wait([working, leaving], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            return working.result()
+        async with deadline:
+            yield
+    except TimeoutError as error:
+        if not deadline.expired():
+            raise
         if leaving.done():
-            raise RequestError("the client left", code="client_left")
-        raise RequestError(f"the deadline of {deadline_ms} ms passed", code="deadline_exceeded")
+            raise RequestError("the client left", code="client_left") from error
+        raise RequestError(f"the deadline of {deadline_ms} ms passed", code="deadline_exceeded") from error
     finally:
-        working.cancel()
         leaving.cancel()

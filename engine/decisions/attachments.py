@@ -1,6 +1,6 @@
 """A request's images and videos, still unread, and the places where its text refers to them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from .values import as_text, check_characters
 
 MAX_ATTACHMENTS = 1024  # and as many uses of them
 MAX_REFERENCE_BYTES, MAX_ALL_REFERENCES_BYTES = 1024, 65_536
+SEARCH_WINDOW = 65_536  # characters
 
 # In a question's text, an image is its asset's number between two MARKs. No caller's text holds a lone surrogate.
 MARK = "\ud800"
@@ -106,7 +107,7 @@ class Attachments:
         if not isinstance(value, str):
             return value
         parts, done = [], 0
-        for asset, start, end in finder.find_matches_as_indexes(value):
+        for asset, start, end in _matches(finder, value):
             if self.assets[asset].is_video:
                 raise self.assets[asset].error('a video can only lead the state, as in ["<video>", "the text"]')
             self._use(self.assets[asset])
@@ -118,6 +119,18 @@ class Attachments:
         self._used.append(medium)
         if len(self._used) > MAX_ATTACHMENTS:
             raise medium.error(f"the request shows media more than {MAX_ATTACHMENTS} times", MAX_ATTACHMENTS)
+
+
+def _matches(finder: AhoCorasick, text: str) -> Iterator[tuple[int, int, int]]:
+    """A window at a time, so that a text with millions of matches is refused before they are all listed."""
+    at = 0
+    while at < len(text):
+        following = at + SEARCH_WINDOW
+        for asset, start, end in finder.find_matches_as_indexes(text[at : following + MAX_REFERENCE_BYTES]):
+            if start < SEARCH_WINDOW:  # a later one may be the beginning of a longer reference
+                following = max(following, at + end)
+                yield asset, at + start, at + end
+        at = following
 
 
 def _listed(fields: Mapping[str, Any], field: str, folder: Path | None) -> list[Medium]:

@@ -88,6 +88,14 @@ class Request:
         return self.media.videos[0]
 
 
+def check_question_count(fields: Mapping[str, Any], limit: int) -> None:
+    sent = fields.get("questions")
+    if isinstance(sent, Mapping | list) and len(sent) > limit:
+        raise RequestError(
+            f"the request has {len(sent)} questions, over the limit of {limit}", ("questions",), limit=limit
+        )
+
+
 def _state(fields: Mapping[str, Any], media: Attachments) -> str:
     if "state" not in fields:
         raise RequestError("the request has no state", ("state",))
@@ -113,10 +121,7 @@ def _sent_questions(fields: Mapping[str, Any], limit: int) -> Mapping[str, Any]:
     sent = fields.get("questions")
     if not isinstance(sent, Mapping) or not sent:
         raise RequestError("questions must map at least one id to a question", ("questions",))
-    if len(sent) > limit:
-        raise RequestError(
-            f"the request has {len(sent)} questions, over the limit of {limit}", ("questions",), limit=limit
-        )
+    check_question_count(fields, limit)
     if not all(isinstance(name, str) and name for name in sent):
         raise RequestError("question ids must be nonempty strings", ("questions",))
     return sent

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...engine.decisions.errors import Location, RequestError, malformed
+from ...engine.decisions.request import check_question_count
 from ...engine.work import Response
 from ..bodies import Body
 from .call import Call, add_image, inside
@@ -13,7 +14,7 @@ MEDIA_FIELDS = ("assets", "images", "videos", "files", "audio")
 HINTS = ("preset", "overflow", "require_full_input")  # nothing is ever truncated, so none changes an answer
 
 
-def single(body: Body, strict: bool) -> Call:
+def single(body: Body, max_questions: int, strict: bool) -> Call:
     """One request, or schema 4.0's several under `states`."""
     sent: dict[Location, Any] = {}
     if "states" not in body.fields or "questions" in body.fields:
@@ -28,10 +29,10 @@ def single(body: Body, strict: bool) -> Call:
         own = marked.pop((), {"model": responses[0]["model"], "answers": {}})
         return own | {"states": {name: each for (_, name), each in marked.items()}, "usage": _usage(responses)}
 
-    return Call(_plain_bodies(sent, body), reply, strict)
+    return Call(_plain_bodies(sent, body, max_questions), reply, strict)
 
 
-def batch(body: Body) -> Call:
+def batch(body: Body, max_questions: int) -> Call:
     """Schema 5.0's several under `requests`."""
     sent = _named(body.fields, "requests")
 
@@ -39,7 +40,7 @@ def batch(body: Body) -> Call:
         named = {name: each for (_, name), each in _with_coverage(sent, responses).items()}
         return {"model": responses[0]["model"], "responses": named, "usage": _usage(responses)}
 
-    return Call(_plain_bodies(sent, body), reply)
+    return Call(_plain_bodies(sent, body, max_questions), reply)
 
 
 def plain(fields: dict[str, Any]) -> dict[str, Any]:
@@ -70,10 +71,11 @@ def _named(fields: dict[str, Any], field: str) -> dict[Location, Any]:
     return {(field, name): entry for name, entry in entries.items()}
 
 
-def _plain_bodies(sent: dict[Location, Any], body: Body) -> dict[Location, dict[str, Any]]:
+def _plain_bodies(sent: dict[Location, Any], body: Body, max_questions: int) -> dict[Location, dict[str, Any]]:
     bodies = {}
     for location, fields in sent.items():
         with inside(location):
+            check_question_count(fields, max_questions)  # before each is translated
             shared = {"options": body.fields.get("options"), "assets": body.parts.claim(fields.get("assets"))}
             bodies[location] = plain(fields | shared)
     body.parts.check_all_claimed()
@@ -122,8 +124,9 @@ def _image_url(part: Any) -> str | None:
 
 def _with_coverage(sent: dict[Location, Any], responses: Sequence[Response]) -> dict[Location, Response]:
     for fields, response in zip(sent.values(), responses, strict=True):
-        for name, answer in response["answers"].items():
-            if "error" not in answer and fields["questions"][name].get("require_full_input"):
+        for name, question in fields["questions"].items():
+            asked = isinstance(question, dict) and question.get("require_full_input")
+            if asked and "error" not in (answer := response["answers"][name]):
                 answer["input_coverage"] = "complete"
     return dict(zip(sent, responses, strict=True))
 

@@ -9,6 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from oneread import Engine, RequestError
+from oneread.engine.decisions.attachments import SEARCH_WINDOW
 from oneread.engine.decisions.request import Request
 from oneread.engine.media.images import Still
 from oneread.engine.media.picture import Picture
@@ -30,6 +31,15 @@ def count_calls(monkeypatch, owner, method):
 def test_the_longest_reference_wins_keys_are_left_and_each_use_counts():
     request = Request.parse({"state": {"é": ["é1éé", 3]}, "assets": {"é": A, "é1": B}, "questions": {"q": NOUL}}, 1)
     assert request.state == '{"é": ["[image 1][image 2][image 3]", 3]}'
+    assert [image.value for image in request.media.images] == [B, A, A]
+
+
+@pytest.mark.parametrize("before", range(-4, 2))
+def test_a_reference_is_found_across_the_end_of_a_search_window(before):
+    filler, long = "." * (SEARCH_WINDOW + before), "é1é" + "." * 1000
+    body = {"state": f"{filler}{long}é{filler}é", "assets": {"é": A, long: B}, "questions": {"q": NOUL}}
+    request = Request.parse(body, 1)
+    assert request.state.split(filler) == ["", "[image 1][image 2]", "[image 3]"]
     assert [image.value for image in request.media.images] == [B, A, A]
 
 

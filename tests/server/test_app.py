@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 
 from oneread import StartupError
+from oneread.server.replies import json_reply
 from oneread.server.service import Service
 from oneread.server.serving import listening
 from oneread.server.settings import Settings
@@ -30,6 +31,12 @@ def test_ids_come_back_as_they_were_sent(client):
     ids = ["<b>\n", "ü🙂", "\ud800"]
     questions = {name: {"type": "noul"} for name in ids}
     assert list(ask(client, {"state": "", "questions": questions}).json()["answers"]) == ids
+
+
+@pytest.mark.parametrize("name", ["ü", "\ud800"])
+def test_every_number_comes_back_to_the_bit(name):
+    content = {name: [5e-324, 1e-7, 0.1 + 0.2, 1 - 2**-53, 1.0, 1e22, -0.0, 10**30]}
+    assert repr(json.loads(json_reply(content).body)) == repr(content)
 
 
 def test_a_malformed_question_fails_the_request_and_not_the_next(client):

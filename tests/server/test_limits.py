@@ -45,6 +45,9 @@ def test_the_body_limit_holds_as_sent_and_once_inflated(engine):
         (ROUTES[0], TICKET | {"questions": {str(i): {"type": "noul"} for i in range(256)}}, "limit of 255"),
         (ROUTES[0], TICKET | {"state": "x" * 2**22, "assets": {"<a>": IMAGE}}, "characters, over the limit of 4194304"),
         (ROUTES[0], TICKET | {"state": " " * 2**22}, "characters, over the limit of 4194304"),
+        (ROUTES[1], {"requests": {"a": {"questions": dict.fromkeys(map(str, range(256)))}}}, "256 questions, over"),
+        (ROUTES[3], {"input": "", "questions": [{}] * 256}, "256 questions, over"),
+        (ROUTES[0], TICKET | {"state": "x" * 4 * 10**6, "assets": {"x": IMAGE}}, "more than 1024 times"),
         (ROUTES[1], {"requests": dict.fromkeys(map(str, range(257)), TICKET)}, "limit of 256"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
@@ -64,6 +67,15 @@ def test_a_batchs_whole_work_is_limited(tiny):
         assert client.post(ROUTES[1], json={"requests": {"a": TICKET}}).status_code == 200
         reply = client.post(ROUTES[1], json={"requests": dict.fromkeys("abc", TICKET)})
         assert (reply.status_code, reply.json()["reason"], reply.json()["limit"]) == (400, "request_tokens", 500)
+
+
+def test_a_large_batch_keeps_its_order_and_names_its_first_fault(client, engine, monkeypatch):
+    monkeypatch.setattr(bodies, "INLINE_BYTES", 0)
+    requests = {str(n): TICKET | {"state": " fan" * n} for n in range(10, 0, -1)}
+    responses = client.post(ROUTES[1], json={"requests": requests}).json()["responses"]
+    assert responses == {name: engine.system_one(**request) for name, request in requests.items()}
+    faulty = requests | {name: {"questions": TICKET["questions"]} for name in "43"}
+    assert client.post(ROUTES[1], json={"requests": faulty}).json()["state"] == "4"
 
 
 def test_a_body_that_stops_coming_gives_up_its_place(client, monkeypatch):

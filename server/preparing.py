@@ -1,0 +1,47 @@
+"""From a body to work for the engine, off the event loop."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from ..engine.decisions.errors import Location, too_much_work
+from ..engine.engine import Engine
+from ..engine.work import Work, raise_first
+from .bodies import Body
+from .dialects.call import Call, inside
+
+MOST_ABREAST = 8
+
+Dialect = Callable[[Body, int], Call]  # given the most questions that a request may have
+
+
+class Preparer:
+    def __init__(self) -> None:
+        # Small requests are all Python. More threads would be no faster, and would starve the event loop in a burst.
+        self._small = ThreadPoolExecutor(1, "oneread-prepare")
+        # A large batch is mostly tokenising, which lets other threads run.
+        self._abreast = min(MOST_ABREAST, os.cpu_count() or 1)
+        self._batches = ThreadPoolExecutor(self._abreast, "oneread-batch")
+
+    async def prepare(self, engine: Engine, body: Body, dialect: Dialect) -> tuple[Call, list[Work]]:
+        threads = self._small if body.is_small else None  # a large body must not hold up the small ones
+        return await asyncio.get_running_loop().run_in_executor(threads, self._prepare, engine, body, dialect)
+
+    def _prepare(self, engine: Engine, body: Body, dialect: Dialect) -> tuple[Call, list[Work]]:
+        def one(location: Location) -> Work:
+            with inside(location):
+                return engine.prepare(call.bodies[location], call.strict)
+
+        call, limit = dialect(body, engine.card.max_questions), engine.card.max_request_tokens
+        locations, works, tokens = list(call.bodies), [], 0
+        spread = map if body.is_small or len(locations) == 1 else self._batches.map
+        for first in range(0, len(locations), self._abreast):  # a few at a time, so that little is done past the limit
+            for work in spread(one, locations[first : first + self._abreast]):
+                works.append(work)
+                if (tokens := tokens + work.prepared.tokens) > limit:
+                    raise too_much_work(tokens, limit, exact=False)
+        if not tokens:  # no question is valid
+            with inside(locations[0]):
+                raise_first(works[0].failures)
+        return call, works
