@@ -1,5 +1,6 @@
-"""What every HTTP exchange goes through: a request id, the key check, and a last catch for faults."""
+"""What every HTTP exchange goes through: a request id, its turn, the key check, and a last catch for faults."""
 
+import asyncio
 import base64
 import hashlib
 import hmac
@@ -17,6 +18,7 @@ from .metrics import Metrics
 from .replies import refusal
 
 OPEN_PATHS = ("/health", "/health/live", "/ready")
+STARTS_A_TURN = 4  # of the event loop; a health check then waits for no more of a burst than that
 ID_HEADERS = (b"x-typesafe-request-id", b"x-request-id")
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ class Gate:
     def __init__(self, app: ASGIApp, keys: Sequence[str], metrics: Metrics) -> None:
         self.app, self.metrics = app, metrics
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]  # equal lengths hide a key's own
+        self._starts = asyncio.Semaphore(STARTS_A_TURN)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id, started, status = f"req_{secrets.token_hex(12)}", time.perf_counter(), 0
@@ -37,6 +40,9 @@ class Gate:
                 message["headers"] = [*message["headers"], *ids, (b"x-content-type-options", b"nosniff")]
             await send(message)
 
+        if scope["path"] not in OPEN_PATHS:
+            await self._starts.acquire()
+            asyncio.get_running_loop().call_soon(self._starts.release)
         try:
             await (self.app if self._admits(scope) else _challenge(scope))(scope, receive, send_with_id)
         except Exception as error:  # its message might quote a caller's text, so only its type and place are logged

@@ -1,5 +1,6 @@
 """Keys, overload, deadlines, health, faults and shutdown."""
 
+import asyncio
 import json
 import logging
 import socket
@@ -12,6 +13,8 @@ from safetensors.torch import save_file
 
 from oneread import Engine, StartupError
 from oneread.engine.model.decoder import Decoder
+from oneread.server.gate import STARTS_A_TURN, Gate
+from oneread.server.metrics import Metrics
 from oneread.server.service import Service
 from oneread.server.serving import listening, serve
 from oneread.server.settings import Settings
@@ -56,6 +59,20 @@ def test_overload_is_answered_at_once_with_a_retry_hint(engine, pool, bound):
         assert first.result().json() == client.post(ROUTE, json=TICKET).json() == engine.system_one(**TICKET)
         assert metric(client, 'oneread_requests_total{route="/v1/systemone",status="529"}') == 1
         assert metric(client, "oneread_questions_total") == 6
+
+
+def test_a_health_check_does_not_wait_behind_a_burst():
+    served_paths = []
+
+    async def app(scope, *_):
+        served_paths.append(scope["path"])
+
+    async def burst():
+        gate = Gate(app, (), Metrics())
+        await asyncio.gather(*(gate({"path": path}, None, None) for path in [ROUTE] * 64 + ["/health"]))
+
+    asyncio.run(burst())
+    assert (served_paths.index("/health"), len(served_paths)) == (STARTS_A_TURN, 65)
 
 
 def test_work_is_dropped_when_its_deadline_passes_or_its_client_leaves(engine, pool):
