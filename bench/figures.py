@@ -82,7 +82,7 @@ def _add_run(series: Series, run: Results) -> None:
         if row.profile:
             kinds = row.profile.gemm_ms, row.profile.attention_ms, row.profile.other_ms
             series.others[f"{row.name}: device ms in GEMMs + attention + the rest"] = " + ".join(map(number, kinds))
-            series.others[f"{row.name}: the rest, in µs a computed token"] = number(row.profile.other_us_per_token)
+            series.others[f"{row.name}: the rest, in microseconds a token"] = number(row.profile.other_us_per_token)
     for level in run.throughput:
         if level.via == via:
             series.throughput[level.clients] = _rate(level)
