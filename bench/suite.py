@@ -84,14 +84,11 @@ class _Run:
 
     def describe(self, startup_seconds: float) -> None:
         results = self.recorder.results
-        results.startup_s, results.weights_gib = (
-            round(startup_seconds, 1),
-            _gib(getattr(self.engine, "weight_bytes", 0)) or None,
-        )
+        results.startup_s, results.weights_gib = round(startup_seconds, 1), _gib(self.engine.weight_bytes)
         if self.engine.platform.is_gpu:
             gpu = torch.cuda.get_device_properties(self.engine.platform.device.place)
             results.host |= {"gpu_memory_gib": _gib(gpu.total_memory), "gpu_processors": gpu.multi_processor_count}
-        self.recorder.save(f"start-up: {results.startup_s} s, with {results.weights_gib} GiB of weights")
+        self.recorder.save(f"start-up: seconds={results.startup_s} weights_gib={results.weights_gib}")
 
     def time_engine(self, parts: Collection[str], soak_seconds: float) -> None:
         # Clients get a process of their own, so that they and the server do not wait for one interpreter lock.
@@ -169,7 +166,7 @@ class _Run:
         counts.append(_Count(tokens, tokens - (self._saved() - saved)))
 
     def _saved(self) -> int:
-        return int(self.engine.cache_counts.tokens_saved) if hasattr(self.engine, "cache_counts") else 0
+        return self.engine.cache_counts.tokens_saved
 
     def _tokens(self, workload: Workload) -> int:
         return self.engine.prepare(as_body(next(workload.requests())), strict=True).prepared.tokens
@@ -183,5 +180,5 @@ class _Count(NamedTuple):
     computed: int
 
 
-def _gib(size: int) -> float:
-    return round(size / 2**30, 2)
+def _gib(size: int | None) -> float | None:
+    return size and round(size / 2**30, 2)

@@ -1,6 +1,12 @@
 """What /metrics reports."""
 
+from collections.abc import Iterator
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
+
+from ..engine.engine import Engine
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
@@ -13,8 +19,25 @@ class Metrics:
         self.seconds = Histogram(
             "oneread_phase_seconds", "Time in each phase of a call.", ["phase"], buckets=SECONDS, registry=registry
         )
-        self.tokens = Counter("oneread_input_tokens", "Tokens computed.", registry=registry)
+        self.tokens = Counter("oneread_input_tokens", "Tokens of answered requests, cached or not.", registry=registry)
         self.questions = Counter("oneread_questions", "Questions answered.", registry=registry)
         self.queued = Gauge("oneread_queued", "Work admitted and not yet answered.", ["unit"], registry=registry)
         self.ready = Gauge("oneread_ready", "1 while /health says ready.", registry=registry)
         self.model = Gauge("oneread_model_info", "The model being served.", ["model", "fingerprint"], registry=registry)
+
+    def watch(self, engine: Engine) -> None:
+        self.model.labels(engine.card.name, engine.card.conditions.fingerprint).set(1)
+        self.registry.register(_StateCache(engine))
+
+
+class _StateCache(Collector):
+    """The engine keeps these totals itself."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        counts = self._engine.cache_counts
+        yield CounterMetricFamily("oneread_state_cache_hits", "States that were not read again.", counts.hits)
+        yield CounterMetricFamily("oneread_state_cache_misses", "States that were read.", counts.misses)
+        yield CounterMetricFamily("oneread_state_cache_tokens_saved", "Tokens that hits spared.", counts.tokens_saved)

@@ -50,7 +50,7 @@ class Service:
         self.metrics.ready.set_function(lambda: self.status == "ready")
 
     def attach(self, engine: Engine) -> None:
-        self.metrics.model.labels(engine.card.name, engine.card.conditions.fingerprint).set(1)
+        self.metrics.watch(engine)
         self._engine = engine
 
     @property

@@ -29,7 +29,7 @@ def start(tiny, monkeypatch):
     monkeypatch.setattr(timing, "CALLS", 3)
     monkeypatch.setattr(throughput, "LEVELS", (1, 2))
     monkeypatch.setattr(throughput, "SECONDS", 0)
-    return lambda: Engine(tiny, platform="cpu", max_num_batched_tokens=256)
+    return lambda **more: Engine(tiny, platform="cpu", max_num_batched_tokens=256, **more)
 
 
 def test_every_call_has_a_new_state_and_distinct_questions():
@@ -111,8 +111,17 @@ def test_a_run_is_stamped_and_has_every_part(start, tmp_path):
         {"engine", "short_beside", "projections", "transformers"},
         {"engine"},
     ]
+    text, _, cached = results.workloads
+    assert [row.warm for row in results.workloads] == [False, False, True]
+    assert text.computed_tokens == text.tokens
+    assert cached.computed_tokens < cached.tokens - 200
     levels = [(level.via, level.clients, level.requests) for level in results.throughput]
     assert levels == [("engine", 1, 1), ("engine", 2, 2), ("http", 2, 2)]
+
+
+def test_with_no_cache_nothing_is_called_warm(start):
+    [row] = run_suite(lambda: start(state_cache_gib=0), [CACHED], ["engine"], 0, Stamp()).workloads
+    assert (row.warm, row.computed_tokens) == (False, row.tokens)
 
 
 def test_only_the_chosen_parts_run_and_a_late_failure_loses_nothing(start, tmp_path, monkeypatch):

@@ -61,6 +61,18 @@ def test_overload_is_answered_at_once_with_a_retry_hint(engine, pool, bound):
         assert metric(client, "oneread_questions_total") == 6
 
 
+def test_metrics_count_what_the_state_cache_saves(client):
+    def counts():
+        return [metric(client, f"oneread_state_cache_{name}_total") for name in ("hits", "misses", "tokens_saved")]
+
+    before, request = counts(), TICKET | {"state": "metrics" + " fan" * 100}
+    for _ in range(3):
+        client.post(ROUTE, json=request)
+    hits, misses, tokens = (now - then for now, then in zip(counts(), before, strict=True))
+    assert (hits, misses) == (2, 1)
+    assert tokens > 2 * 100
+
+
 def test_a_health_check_does_not_wait_behind_a_burst():
     served_paths = []
 
@@ -90,7 +102,7 @@ def test_work_is_dropped_when_its_deadline_passes_or_its_client_leaves(engine, p
                 until(lambda: metric(client, QUEUED) == 2 * tokens)
             until(lambda: metric(client, QUEUED) == tokens)
             waiting = [
-                job for job, _ in engine.scheduler._small if job.forest and job is not engine.scheduler._last_served
+                job for job, _ in engine.scheduler._waiting if job.forest and job is not engine.scheduler._last_served
             ]
             assert waiting
             until(lambda: all(job.future.cancelled() for job in waiting))
@@ -147,7 +159,7 @@ def test_out_of_memory_fails_only_the_request_that_caused_it(engine, pool, monke
             replies = [pool.submit(client.post, ROUTE, json=TICKET)]
             until(lambda: passes)
             replies += [pool.submit(client.post, ROUTE, json=body) for body in (TICKET, large)]
-            until(lambda: len(engine.scheduler._small) == 2)  # so they share a pass
+            until(lambda: len(engine.scheduler._waiting) == 2)  # so they share a pass
         *others, failed = (reply.result() for reply in replies)
         assert (failed.status_code, failed.json()["code"]) == (413, "out_of_memory")
         assert [reply.json() for reply in others] == [expected] * 2
