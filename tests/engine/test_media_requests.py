@@ -160,7 +160,7 @@ def test_a_picture_is_decoded_and_encoded_once_even_with_no_shared_state_and_no_
 def test_the_cache_is_keyed_by_content_and_bounded(tiny, monkeypatch, sent):
     passes = count_calls(monkeypatch, VisionTower, "forward")
     monkeypatch.setattr("oneread.engine.runtime.encoder.Encoder.__init__.__defaults__", (2 * 70 * 128 * 4,))
-    with Engine(tiny, platform="cpu") as engine:
+    with Engine(tiny, platform="cpu", state_cache_gib=0) as engine:  # a cached state needs no picture
         encoded = []
         for seed in (1, 1, 2, 1, 3, 1, 2):
             engine.system_one(state="", images=[sent(photo(64, 48, seed))], questions={"q": NOUL})

@@ -148,7 +148,7 @@ def test_out_of_memory_fails_only_the_request_that_caused_it(engine, pool, monke
     large, forward = TICKET | {"state": " fan" * 800}, Decoder.forward
 
     def short_of_memory(decoder, hidden, batch):
-        if batch.row_capacity > 800:
+        if sum(map(len, hidden)) > 800:
             raise torch.OutOfMemoryError
         return forward(decoder, hidden, batch)
 
