@@ -26,13 +26,12 @@ def time_http(server: Server, workload: Workload) -> Trips:
         started = time.perf_counter()
         reply = connection.call(body)
         replies.append((reply, time.perf_counter() - started))
-        reply.check()
+        reply.answered(workload.questions)
 
     with closing(Connection(server)) as connection:
-        timing = time_calls(post, map(server.encode, workload.requests()))
-    for reply, _ in replies:
-        reply.answered(workload.questions)
-    return Trips(timing, replies[-timing.calls :])
+        calls = time_calls(post, map(server.encode, workload.requests())).calls
+    timed = replies[-calls:]
+    return Trips(summarise([seconds for _, seconds in timed]), timed)
 
 
 def _engine_seconds(reply: Reply) -> float:
