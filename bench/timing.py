@@ -10,8 +10,7 @@ import numpy as np
 from .results import Timing
 
 CALLS = 20
-FEWEST_CALLS, ENOUGH_SECONDS = 3, 5.0  # slow calls stop early
-SLOW_SECONDS = 2.0
+SLOW_CALLS, SLOW_SECONDS = 3, 2.0  # fewer calls will do when each takes longer than this
 
 Input = TypeVar("Input")
 
@@ -21,7 +20,7 @@ def time_calls(call: Callable[[Input], object], inputs: Iterator[Input]) -> Timi
     if _seconds(call, next(inputs)) <= SLOW_SECONDS:  # a quick call is warmed up twice, and a slow one once
         call(next(inputs))
     seconds: list[float] = []
-    while len(seconds) < (FEWEST_CALLS if sum(seconds) > ENOUGH_SECONDS else CALLS):
+    while len(seconds) < (SLOW_CALLS if seconds and min(seconds) > SLOW_SECONDS else CALLS):
         seconds.append(_seconds(call, next(inputs)))
     return summarise(seconds)
 

@@ -21,6 +21,7 @@ from .decisions.request import Request
 from .loading import Model
 from .model.checkpoint import Checkpoint
 from .model.weights import LoadFormat
+from .runtime.buckets import LARGEST_SLAB
 from .runtime.memory import Room
 from .runtime.scheduler import Scheduler
 from .runtime.state_cache import CacheCounts
@@ -31,7 +32,6 @@ MAX_REQUEST_TOKENS = 524_288
 MAX_NUM_BATCHED_TOKENS = 4096
 MEDIA_WORKERS = 4
 INLINE_READS = 255  # turning more than this into answers would hold up the event loop
-LARGEST_SLAB = 32_768  # keeps each of a slab's buffers under 2 GiB, past which ROCm's Triton compiles anew
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Engine:
             self.platform, max_num_batched_tokens, self.platform.is_gpu and not enforce_eager, cache_bytes
         )
         self.room, self.weight_bytes, self._cache = Room.measure(runner), runner.weight_bytes, runner.cache
-        self.scheduler = Scheduler(runner.run, runner.cache.work, runner.buckets[-1])
+        self.scheduler = Scheduler(runner.run, runner.cache.work, runner.capacity)
         announce_runner(runner)
         self._decoders = ThreadPoolExecutor(media_workers, "oneread-media")
         seconds, graphs = time.monotonic() - started, len(runner.graphs)

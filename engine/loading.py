@@ -24,6 +24,7 @@ from .model.weights import (
     with_progress,
     within,
 )
+from .runtime.buckets import LARGEST_SLAB
 from .runtime.encoder import Encoder
 from .runtime.memory import cache_size
 from .runtime.runner import Runner
@@ -67,7 +68,9 @@ class Model:
                 if self.vision:
                     encoder = Encoder(VisionTower(within(weights, PREFIX), self.vision, platform))
             cache_bytes = cache_size(cache_bytes, platform) if shares_state(self.family.attention_mode) else 0
-            return Runner(decoder, encoder, platform, max_rows, graphs, cache_bytes)
+            # With no graph the host launches every kernel, and a GPU gets through one graph's rows sooner than that.
+            step_rows = min(2 * max_rows, LARGEST_SLAB) if graphs else max_rows
+            return Runner(decoder, encoder, platform, max_rows, graphs, cache_bytes, step_rows)
         except torch.OutOfMemoryError as error:
             raise StartupError(f"{self.checkpoint.name} does not fit in the free memory of the GPU") from error
 

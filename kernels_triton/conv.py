@@ -12,7 +12,7 @@ from ..kernels_torch.conv import UNIT_EPS
 from ..kernels_torch.slots import Slots
 from .maths import silu
 from .overlap import take_turn
-from .tables import HISTORY, NONE, load_chunk, slot_address
+from .tables import HISTORY, NONE, either, load_chunk, slot_address
 from .tiles import Launch
 
 PROGRAM_ROWS = 8
@@ -55,7 +55,7 @@ def _conv(
         earlier = history + (chunk * HISTORY + i) * 2
         slot, row = tl.load(earlier, first == 0, NONE), tl.load(earlier + 1, first == 0, start + first - HISTORY + i)
         in_slot = slot_address(own_tails, kept_tails, slot, HISTORY * WIDTH) + row * WIDTH
-        source = tl.where(slot == NONE, x + row.to(tl.int64) * x_stride, in_slot)
+        source = either(slot == NONE, x + row.to(tl.int64) * x_stride, in_slot)
         window += (tl.load(source + channels, live & (row != NONE), 0.0),)
     for i in tl.static_range(ROWS):
         window += (tl.load(x + (top + i) * x_stride + channels, live & (i < left), 0.0),)

@@ -22,9 +22,15 @@ load_span = load_chunk = load_move = _load_four
 
 
 @triton.jit
+def either(condition, first, second):
+    """One of two 16-byte aligned pointers. Triton 3.6 for AMD crashes on a `where` of pointers to different tensors."""
+    return tl.multiple_of(tl.where(condition, first.to(tl.int64), second.to(tl.int64)).to(first.dtype), 16)
+
+
+@triton.jit
 def slot_address(own, kept, slot, SIZE: tl.constexpr):
     """See `Slots.at`."""
-    return tl.where(slot >= KEPT, kept + (slot - KEPT).to(tl.int64) * SIZE, own + slot.to(tl.int64) * SIZE)
+    return either(slot >= KEPT, kept + (slot - KEPT).to(tl.int64) * SIZE, own + slot.to(tl.int64) * SIZE)
 
 
 @triton.jit

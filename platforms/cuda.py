@@ -1,5 +1,6 @@
 """NVIDIA GPUs, from Ampere on."""
 
+import math
 from functools import partial
 
 import torch
@@ -56,7 +57,14 @@ def hopper_gemms() -> list[Candidate]:
         *(Tile(rows, 80, split=2) for rows in (64, 128, 192, 256)),
         *(Tile(rows, 160, split=2) for rows in (192, 256)),
     ]
-    return [Candidate("cuda", gemm.tile.name, "int8", gemm, gemm.suits, gemm.cubin) for gemm in map(Int8Gemm, tiles)]
+
+    def candidate(tile: Tile) -> Candidate:
+        # A long pass runs at the power limit. A small tile reads more for each sum, so it is slower there by up to a
+        # tenth, even where it wins a short trial.
+        gemm, most_rows = Int8Gemm(tile), 1024 if tile.rows * tile.columns < 256 * 128 else math.inf
+        return Candidate("cuda", tile.name, "int8", gemm, gemm.suits, gemm.cubin, most_rows)
+
+    return list(map(candidate, tiles))
 
 
 def hopper_tiles(processors: int) -> Tiles:
@@ -68,8 +76,7 @@ def hopper_tiles(processors: int) -> Tiles:
         tile(rows=128, columns=128, warps=4, stages=6, cost=6.5, adding=0.95),
         tile(rows=64, columns=128, depth=128, warps=4, stages=4, cost=4.3),
         tile(rows=64, columns=64, depth=128, warps=4, stages=4, cost=3.6),
-        tile(rows=64, columns=16, depth=256, warps=4, stages=5, cost=1.6),  # these two are for DeltaNet's gates
-        tile(rows=16, columns=16, depth=512, warps=2, stages=5, cost=1.7),
+        tile(rows=64, columns=16, depth=256, warps=4, stages=5, cost=1.6),  # for DeltaNet's few gates
     )
     int8_gemm = (
         tile(rows=256, columns=128, depth=PANEL, warps=8, stages=4, cost=6.2),
@@ -90,8 +97,8 @@ def hopper_tiles(processors: int) -> Tiles:
         scan=ScanTile(values=64, warps=4, parent_stages=3, overlap=True),
         twig=ScanTile(values=64, warps=4, overlap=True),
         quantise=RowTile(programs=4 * processors, warps=8, stages=2, overlap=True),
-        rms_norm_int8=RowTile(programs=4 * processors, warps=4, overlap=True),
-        gated_norm_int8=RowTile(programs=4 * processors, warps=8, backend={"maxnreg": 64}, overlap=True),
+        rms_norm_int8=RowTile(programs=4 * processors, warps=4, backend={"maxnreg": 128}, overlap=True),
+        gated_norm_int8=RowTile(programs=3 * processors, warps=8, backend={"maxnreg": 80}, overlap=True),
         rowwise=Launch(warps=4, overlap=True),
     )
 

@@ -1,5 +1,6 @@
 """The GEMMs that a GPU can run, and the choice among them by shape and rows."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -36,6 +37,7 @@ class Candidate:
     run: Gemm
     suits: Callable[[Epilogue, int, int], bool] = lambda epilogue, columns, depth: True
     precompile: Callable[[Epilogue], object] = lambda epilogue: None  # safe on any thread
+    most_rows: float = math.inf  # for which `oneread tune` tries it
 
     @property
     def name(self) -> str:

@@ -45,7 +45,9 @@ def time_gemms(
         out = _output(platform, shape, count)
         launches: dict[str, Launches] = {
             each.name: [partial(each.run, x, weight, None, out, shape.epilogue, rows) for weight in weights]
-            for each in _agreeing(platform, candidates, shape, x, weights[0], rows)
+            for each in _agreeing(
+                platform, [each for each in candidates if count <= each.most_rows], shape, x, weights[0], rows
+            )
         }
         if isinstance(x, Int8Rows):  # for comparison only: the bare product, on weights that are not in panels
             launches[vendor.BLAS.name] = [partial(torch._int_mm, x.values, each.T) for each in plain]

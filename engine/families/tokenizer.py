@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from itertools import accumulate, chain, pairwise
+from functools import lru_cache
+from itertools import accumulate, chain
+from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
-PARALLEL_FROM = 4  # texts; for fewer, waking the tokenizer's threads costs more than it saves
+PARALLEL_FROM = 32  # words; for fewer, waking the tokenizer's threads costs more than it saves
 BRIEF = 1 << 13  # characters
 HUGE = 1 << 18  # characters; a shorter text is quick to count exactly
 COUNTING_PIECE = 1 << 13
 CUT_ALLOWANCE = 16  # tokens that cutting a text in two may add
-LONE_SPACE = re.compile(r"(?<=[!-~]) (?=[!-~])")
-SHORTEST_PIECE, LAST_PIECE, MOST_PIECES = 160, 32, 64  # characters, characters, pieces
+LONE_SPACE = re.compile(r" (?<=[!-~] )(?=[!-~])")  # between two printable ASCII characters
+KNOWN_WORDS, LONGEST_WORD = 100_000, 32  # characters
 RECENT_STATES = 32  # whose tokens are kept: a new question on a cached state would spend most of its time on them
 
 
@@ -25,8 +26,8 @@ class PromptTokenizer:
         # The same vocabulary with no added tokens, so that "<|im_start|>" or "</think>" in a state stays text.
         self._plain = Tokenizer(tokenizer.model)
         self._plain.normalizer, self._plain.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
-        self._cuttable = _cuts_at_spaces(self._plain)
-        self._word_length = cache(lambda word: len(_encode(self._plain, word)))  # of our own few words
+        self._cuts_at_spaces = _cuts_at_spaces(self._plain)
+        self._known: dict[str, list[int]] = {}
         self._recent_split = lru_cache(RECENT_STATES)(self._split)
 
     def template(self, text: str, after: str = "") -> list[int]:
@@ -35,32 +36,43 @@ class PromptTokenizer:
 
     def texts(self, texts: Sequence[str], after: str = "") -> list[list[int]]:
         """Callers' texts, each as it is tokenised when it follows the word `after`."""
-        return [ids[self._word_length(after) :] for ids in self._encode_all([after + text for text in texts])]
+        if not texts:
+            return []
+        skipped, *encoded = self._encode_words([[after], *(self._words(after + text) for text in texts)])
+        return [ids[len(skipped) :] for ids in encoded]
 
     def split(self, text: str, rest: str, after: str) -> tuple[list[int], list[int]]:
         """Tokenise `text + rest`, and cut after the last token that ends within `text`. Do not change the lists."""
         return (self._recent_split if len(text) < HUGE else self._split)(text, rest, after)
 
     def _split(self, text: str, rest: str, after: str) -> tuple[list[int], list[int]]:
-        *pieces, last = self._pieces(after + text)
+        *words, last = self._words(after + text)
         encoding = _encoding(self._plain, last + rest)  # only this needs offsets, which are slow
         ids, cut = encoding.ids, len(encoding)
         while cut and (chars := encoding.token_to_chars(cut - 1)) and chars[1] > len(last):
             cut -= 1
-        return [*chain.from_iterable(self._encode_all(pieces)), *ids[:cut]][self._word_length(after) :], ids[cut:]
+        before, skipped = self._encode_words([words, [after]])
+        return (before + ids[:cut])[len(skipped) :], ids[cut:]
 
-    def _pieces(self, text: str) -> list[str]:
-        """For the tokenizer's threads to share. They are cut where it would cut them itself, and the last is short."""
-        cuts, stride = [0], max(SHORTEST_PIECE, len(text) // MOST_PIECES)
-        for place in (*range(stride, len(text) - LAST_PIECE, stride), len(text) - LAST_PIECE) if self._cuttable else ():
-            if place > cuts[-1] and (space := LONE_SPACE.search(text, place, place + stride)):
-                cuts.append(space.start())
-        return [text[start:end] for start, end in pairwise([*cuts, len(text)])]
+    def _words(self, text: str) -> list[str]:
+        """Cut only where the tokenizer would cut too."""
+        first, *others = LONE_SPACE.split(text) if self._cuts_at_spaces else [text]
+        return [first, *map(" ".__add__, others)]
 
-    def _encode_all(self, texts: Sequence[str]) -> list[list[int]]:
-        if len(texts) < PARALLEL_FROM:
-            return [_encode(self._plain, text) for text in texts]
-        return [each.ids for each in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
+    def _encode_words(self, texts: Sequence[Sequence[str]]) -> list[list[int]]:
+        """Looking a word up is several times quicker than the tokenizer, even with its own cache."""
+        table: dict[str, Any] = {word: self._known.get(word) for word in set().union(*texts)}
+        new = [word for word, ids in table.items() if ids is None]
+        if len(new) < PARALLEL_FROM:
+            found = {word: _encode(self._plain, word) for word in new}
+        else:
+            encodings = self._plain.encode_batch_fast(new, add_special_tokens=False)
+            found = {word: encoding.ids for word, encoding in zip(new, encodings, strict=True)}
+        table |= found
+        self._known |= {word: ids for word, ids in found.items() if len(word) <= LONGEST_WORD}
+        if len(self._known) > KNOWN_WORDS:
+            self._known.clear()
+        return [list(chain.from_iterable(map(table.__getitem__, words))) for words in texts]
 
     def far_over(self, text: str, limit: int) -> int | None:
         """A lower bound on the tokens of a huge text, as soon as it passes `limit`. It spares tokenising the rest."""

@@ -3,6 +3,8 @@
 from ...kernels_torch.tables import CHUNK
 from .forest import Size
 
+LARGEST_SLAB = 32_768  # keeps each of a slab's buffers under 2 GiB, past which ROCm's Triton compiles anew
+
 
 def make_buckets(max_rows: int) -> tuple[Size, ...]:
     """Steps of one chunk at first, then of two or more. A GEMM's tiles are chosen for the bucket's size."""

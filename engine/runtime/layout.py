@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ...kernels_torch.tables import HISTORY, LEVELS, PAGE, Batch, Chunk, Earlier, Move, Rows, Run, Slab, Span
 from .forest import Size
 
 ALIGNMENT = 4  # ints. Triton would compile a kernel anew for a pointer that is not 16-byte aligned.
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -26,33 +29,36 @@ class Layout:
 
     @property
     def length(self) -> int:
-        shapes = [*self._pass_shapes, *(shape for bucket in self.buckets for shape in _slab_shapes(bucket).values())]
-        return sum(map(_padded, shapes))
+        return _places(self)[1]
 
     def view(self, flat: Any) -> Batch[Any]:
         """The tables, as views of a numpy array or of a tensor."""
-        cursor = 0
-
-        def take(shape: tuple[int, ...]) -> Any:
-            nonlocal cursor
-            start, cursor = cursor, cursor + _padded(shape)
-            return flat[start : start + math.prod(shape)].reshape(shape)
-
-        (spans, moves), slabs = map(take, self._pass_shapes), []
-        for bucket, first_row in zip(self.buckets, self.first_rows, strict=True):
-            tables = {name: take(shape) for name, shape in _slab_shapes(bucket).items()}
+        whole, *parts = ({name: flat[at].reshape(shape) for name, at, shape in group} for group in _places(self)[0])
+        slabs = []
+        for tables, first_row in zip(parts, self.first_rows, strict=True):
             rows = Rows(tables.pop("row_count"), tables.pop("chunks"))
             reads = Rows(tables.pop("read_count"), tables.pop("read_chunks"))
             slabs.append(Slab(first_row=first_row, rows=rows, reads=reads, **tables))
-        return Batch(slabs, spans, moves, self.own_rows + self.pages * PAGE, self.slots)
-
-    @property
-    def _pass_shapes(self) -> list[tuple[int, ...]]:
-        segments = 2 * sum(bucket.chunks for bucket in self.buckets)  # each chunk may have a cached parent
-        return [(segments, len(Span._fields)), (self.pages, len(Move._fields))]
+        return Batch(slabs, **whole, row_capacity=self.own_rows + self.pages * PAGE, slot_capacity=self.slots)
 
 
-def _slab_shapes(bucket: Size) -> dict[str, tuple[int, ...]]:
+@lru_cache(maxsize=256)
+def _places(layout: Layout) -> tuple[list[list[tuple[str, slice, Shape]]], int]:
+    """Where the tables of the whole pass lie, and then those of each slab; and where they end."""
+    segments = 2 * sum(bucket.chunks for bucket in layout.buckets)  # each chunk may have a cached parent
+    whole: dict[str, Shape] = {"spans": (segments, len(Span._fields)), "moves": (layout.pages, len(Move._fields))}
+    groups: list[list[tuple[str, slice, Shape]]] = []
+    end = 0
+    for shapes in (whole, *map(_slab_shapes, layout.buckets)):
+        groups.append([])
+        for name, shape in shapes.items():
+            size = math.prod(shape)
+            groups[-1].append((name, slice(end, end + size), shape))
+            end += size + -size % ALIGNMENT
+    return groups, end
+
+
+def _slab_shapes(bucket: Size) -> dict[str, Shape]:
     return {
         "tokens": (bucket.rows,),
         "positions": (bucket.rows, 3),
@@ -67,7 +73,3 @@ def _slab_shapes(bucket: Size) -> dict[str, tuple[int, ...]]:
         "read_chunks": (bucket.reads, len(Chunk._fields)),
         "options": (bucket.reads, 2),
     }
-
-
-def _padded(shape: tuple[int, ...]) -> int:
-    return -(-math.prod(shape) // ALIGNMENT) * ALIGNMENT

@@ -1,8 +1,7 @@
 """Runs a forest on the device: as one captured graph if it fits a slab, and otherwise in steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,23 +13,15 @@ from ..model.decoder import Decoder, Result, Steps, finish
 from .buckets import make_buckets
 from .encoder import Encoder
 from .forest import Logits, Segment, one_token
+from .graph import Graph
 from .layout import Layout
-from .planner import Inset, plan
+from .planner import Inset, Plan, plan
 from .state_cache import Reuse, StateCache
 from .stepping import paced
 
 GRAPH_PAGES = 2048  # a graph has room for 131,072 cached tokens. A pass that loads more runs in steps.
 # Short steps need a queue, or the GPU waits for the host. In a long pass attention makes each step long.
-MOST_STEPS_AHEAD, ROWS_AHEAD = 8, 131_072
-
-
-@dataclass(frozen=True)
-class _Graph:
-    graph: torch.cuda.CUDAGraph
-    tables: Tensor
-    tokens: Tensor  # a view of the tables
-    embeddings: Tensor
-    outputs: list[Tensor]
+MOST_STEPS_AHEAD, ROWS_AHEAD = 8, 65_536
 
 
 class Runner:
@@ -42,15 +33,19 @@ class Runner:
         max_rows: int,
         graphs: bool,
         cache_bytes: int = 0,
+        step_rows: int = 0,
     ) -> None:
+        """A graph has up to `max_rows`. Larger work runs in slabs of that size, or of `step_rows` if that is more."""
         self.decoder, self.encoder, self.platform = decoder, encoder, platform
-        self.buckets = make_buckets(max_rows)
+        batched = make_buckets(max_rows)
+        self.capacity = batched[-1]
+        self.buckets = (*batched, *(bucket for bucket in make_buckets(step_rows) if bucket.rows > max_rows))
         # What torch holds on a GPU before the state cache and the graphs: this process's weights.
         self.weight_bytes = torch.cuda.memory_allocated(platform.device.place) if platform.is_gpu else None
         self.cache = StateCache(cache_bytes, decoder.bytes_per_slot, decoder.bytes_per_page)
         decoder.reserve(self.cache.slots, self.cache.pages)
         self.graph_pages = min(self.cache.pages, GRAPH_PAGES)
-        self.graphs: dict[Layout, _Graph] = {}
+        self.graphs: dict[Layout, Graph] = {}
         if platform.compiled:
             self._warm_up(graphs)
 
@@ -66,27 +61,24 @@ class Runner:
         planned = plan(forest, self.buckets, reuse, self.graph_pages)
         if self.encoder and (pictures := dict.fromkeys(inset.picture for each in planned.insets for inset in each)):
             yield from self._paced(self.encoder.encode(pictures), MAX_PATCHES)
-        tables = torch.from_numpy(planned.tables)
-        if captured := self.graphs.get(planned.layout):
-            captured.tables.copy_(tables, non_blocking=True)
-            captured.embeddings.copy_(self._embed(captured.tokens, planned.insets[0]))
-            captured.graph.replay()
-            outputs = captured.outputs
-        else:
-            batch = planned.layout.view(tables.to(self.platform.device.place))
-            hidden = [
-                self._embed(slab.tokens, insets) for slab, insets in zip(batch.slabs, planned.insets, strict=True)
-            ]
-            outputs = yield from self._paced(self.decoder.forward(hidden, batch), planned.layout.own_rows)
+        if graph := self.graphs.get(planned.layout):
+            return planned.logits([graph(planned.tables, self._shown(planned.insets[0]))])
+        outputs = yield from self._paced(self._forward(planned), planned.layout.own_rows)
         live = [output[: len(reads)] for output, reads in zip(outputs, planned.options, strict=True)]
         return planned.logits([output.cpu().numpy() for output in live])
 
-    def _embed(self, tokens: Tensor, insets: Sequence[Inset]) -> Tensor:
-        embeddings = self.decoder.embed(tokens)
+    def _forward(self, planned: Plan) -> Steps[list[Tensor]]:
+        batch = planned.layout.view(torch.from_numpy(planned.tables).to(self.platform.device.place))
+        hidden = [self.decoder.embed(slab.tokens) for slab in batch.slabs]
+        for embeddings, insets in zip(hidden, planned.insets, strict=True):
+            for rows, features in self._shown(insets):
+                embeddings[rows] = features
+        return self.decoder.forward(hidden, batch)
+
+    def _shown(self, insets: Sequence[Inset]) -> Iterator[tuple[slice, Tensor]]:
         for inset in insets:
             assert self.encoder, "an engine with no vision tower refuses media"
-            embeddings[inset.rows] = self.encoder.features[inset.picture][inset.tokens]
-        return embeddings
+            yield inset.rows, self.encoder.features[inset.picture][inset.tokens]
 
     def _paced(self, steps: Steps[Result], rows: int) -> Steps[Result]:
         ahead = min(MOST_STEPS_AHEAD, max(1, ROWS_AHEAD // rows))
@@ -96,15 +88,11 @@ class Runner:
         """Run every bucket once. The largest goes first, so that the other graphs reuse its memory."""
         if self.encoder:
             self.encoder.warm_up()
-        place, pool = self.platform.device.place, torch.cuda.graph_pool_handle() if graphs else None
-        shared_input = self.decoder.embed(torch.zeros(self.buckets[-1].rows, dtype=torch.int32, device=place))
+        pool = torch.cuda.graph_pool_handle() if graphs else None
+        picture_rows = self.platform.empty(self.capacity.rows, self.decoder.embedding.shape[1])
         for bucket in reversed(self.buckets):
             planned = plan([one_token()], [bucket], graph_pages=self.graph_pages)
-            tables, embeddings = torch.from_numpy(planned.tables).to(place), shared_input[: bucket.rows]
-            batch = planned.layout.view(tables)
-            finish(self.decoder.forward([embeddings], batch))
-            if graphs:
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                    outputs = finish(self.decoder.forward([embeddings], batch))
-                self.graphs[planned.layout] = _Graph(graph, tables, batch.slabs[0].tokens, embeddings, outputs)
+            if graphs and bucket.fits(self.capacity):
+                self.graphs[planned.layout] = Graph(self.decoder, planned, picture_rows, pool)
+            else:
+                finish(self._forward(planned))

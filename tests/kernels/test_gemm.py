@@ -29,7 +29,7 @@ def test_every_tile_is_right(kernels, slab, epilogue, tolerance):
 
 
 def test_a_product_in_two_stripes_has_the_same_bits(tiles, kernels, slab):
-    large, *_, small = tiles.gemm.candidates
+    large, small = tiles.gemm.candidates[0], next(each for each in tiles.gemm.candidates if each.columns == 64)
     small = replace(small, cost=large.cost / 2)
     striped = replace(tiles.gemm, candidates=(large, small), processors=4, second_launch=0)
     columns = 4 // -(-len(slab.tokens) // large.rows) * large.columns + 16

@@ -74,7 +74,9 @@ def write_d3(folder, text=None, **decision):
     tokenizer = _write_tokenizer(folder)
     names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
     ids = dict(zip(names, map(tokenizer.token_to_id, MEDIA_TOKENS), strict=True))
-    config = transformers.Qwen3_5Config(text_config=QWEN | (text or {}), vision_config=VISION, **ids)
+    text = QWEN | (text or {})
+    vision = VISION | {"out_hidden_size": text["hidden_size"]}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, **ids)
     model = _randomised(transformers.Qwen3_5Model(config))
     config.save_pretrained(folder)
     tensors = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}

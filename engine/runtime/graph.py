@@ -1,0 +1,43 @@
+"""A pass of one bucket, captured with its copies from and to the host, so that running it takes one call."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels_torch.tables import NONE
+from ..model.decoder import Decoder, finish
+from .forest import Ints
+from .planner import Plan
+
+
+class Graph:
+    def __init__(self, decoder: Decoder, planned: Plan, picture_rows: Tensor, pool: Any) -> None:
+        """All graphs share the memory `pool`, and `picture_rows`, where the embeddings of pictures are put."""
+        pinned = torch.from_numpy(planned.tables).pin_memory()
+        self._device_tables = pinned.to(picture_rows.device)
+        batch = planned.layout.view(self._device_tables)
+        self._tables, self._picture_rows = pinned.numpy(), picture_rows
+        self._tokens = planned.layout.view(self._tables).slabs[0].tokens
+
+        def run() -> Tensor:
+            self._device_tables.copy_(pinned, non_blocking=True)
+            tokens = batch.slabs[0].tokens
+            hidden = picture_rows[: len(tokens)].where(tokens[:, None] == NONE, decoder.embed(tokens.clamp_min(0)))
+            return finish(decoder.forward([hidden], batch))[0]
+
+        logits = run().cpu().pin_memory()
+        self._graph, self._logits = torch.cuda.CUDAGraph(), logits.numpy()
+        with torch.cuda.graph(self._graph, pool=pool, capture_error_mode="thread_local"):
+            logits.copy_(run(), non_blocking=True)
+
+    def __call__(self, tables: Ints, pictures: Iterable[tuple[slice, Tensor]]) -> np.ndarray:
+        """The result is good until the next call."""
+        self._tables[:] = tables
+        for rows, embeddings in pictures:
+            self._tokens[rows], self._picture_rows[rows] = NONE, embeddings
+        self._graph.replay()
+        torch.cuda.current_stream().synchronize()
+        return self._logits
