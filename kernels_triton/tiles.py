@@ -28,6 +28,7 @@ class GemmTile(Launch):
     depth: int = 64
     cost: float  # microseconds for one tile, for each 1,024 of the operands' depth
     adding: float = 1.0  # the factor on that when the result is added to the residual
+    most_rows: float = inf  # for which `oneread tune` tries it alone
 
 
 def at_panel_depth(tiles: tuple[GemmTile, ...]) -> tuple[GemmTile, ...]:

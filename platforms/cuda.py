@@ -1,7 +1,7 @@
 """NVIDIA GPUs, from Ampere on."""
 
 import math
-from functools import partial
+from typing import Any
 
 import torch
 
@@ -57,19 +57,24 @@ def hopper_gemms() -> list[Candidate]:
         *(Tile(rows, 80, split=2) for rows in (64, 128, 192, 256)),
         *(Tile(rows, 160, split=2) for rows in (192, 256)),
     ]
+    return [
+        Candidate("cuda", tile.name, "int8", gemm, gemm.suits, gemm.cubin, _most_rows(tile.rows, tile.columns))
+        for tile, gemm in zip(tiles, map(Int8Gemm, tiles), strict=True)
+    ]
 
-    def candidate(tile: Tile) -> Candidate:
-        # A long pass runs at the power limit. A small tile reads more for each sum, so it is slower there by up to a
-        # tenth, even where it wins a short trial.
-        gemm, most_rows = Int8Gemm(tile), 1024 if tile.rows * tile.columns < 256 * 128 else math.inf
-        return Candidate("cuda", tile.name, "int8", gemm, gemm.suits, gemm.cubin, most_rows)
 
-    return list(map(candidate, tiles))
+def _most_rows(rows: int, columns: int) -> float:
+    """A long pass runs at the power limit. A small tile reads more for each sum, so there it is up to a tenth slower,
+    even where it wins a short trial."""
+    return 1024 if rows * columns < 256 * 128 else math.inf
 
 
 def hopper_tiles(processors: int) -> Tiles:
-    """The costs were timed on an H200, at the 27B's shapes."""
-    tile = partial(GemmTile, overlap=True)
+    """The costs were timed on an H200, at the 27B's shapes; those in int8 are rougher."""
+
+    def tile(rows: int, columns: int, **more: Any) -> GemmTile:
+        return GemmTile(rows=rows, columns=columns, overlap=True, most_rows=_most_rows(rows, columns), **more)
+
     gemm = (
         tile(rows=128, columns=256, warps=8, stages=4, cost=11.4, adding=1.13),
         tile(rows=256, columns=128, warps=8, stages=4, cost=11.7, adding=0.92),

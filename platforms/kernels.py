@@ -70,9 +70,10 @@ def triton_kernels(tiles: Tiles, more_gemms: Sequence[Candidate] = (), table: Tu
         ) from error
     gemms = []
     for precision, choices in (("bf16", tiles.gemm), ("int8", tiles.int8_gemm)):
-        single = {f"{tile.rows}x{tile.columns}": replace(choices, candidates=(tile,)) for tile in choices.candidates}
-        for name, each in ({"by estimate": choices} | single).items():
-            gemms.append(Candidate("triton", name, precision, partial(linear.linear, tiles=each)))
+        gemms.append(Candidate("triton", "by estimate", precision, partial(linear.linear, tiles=choices)))
+        for tile in choices.candidates:
+            alone = partial(linear.linear, tiles=replace(choices, candidates=(tile,)))
+            gemms.append(Candidate("triton", f"{tile.rows}x{tile.columns}", precision, alone, most_rows=tile.most_rows))
     return Kernels(
         linear=Gemms([*gemms, *more_gemms], table or TuningTable(device="")),
         layer_norm=partial(norm.layer_norm, launch=tiles.rowwise),
