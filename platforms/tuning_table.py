@@ -1,5 +1,6 @@
 """What `oneread tune` measured on one model of GPU. A few tables ship with oneread, and a user's own go over them."""
 
+import json
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -31,9 +32,9 @@ class TuningTable(BaseModel):
     @classmethod
     def read(cls, path: Path, device: str) -> "TuningTable":
         try:
-            return cls.model_validate_json(path.read_bytes()) if path.exists() else cls(device=device)
-        except (OSError, ValidationError) as error:
-            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            return cls.model_validate(json.loads(path.read_bytes())) if path.exists() else cls(device=device)
+        except (OSError, ValueError) as error:
+            cause = "{loc}: {msg}".format_map(error.errors()[0]) if isinstance(error, ValidationError) else error
             raise StartupError(f"{path} is not a tuning table ({cause}). Delete it, and run oneread tune.") from error
 
     def store(self) -> Path:

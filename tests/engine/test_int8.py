@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from oneread import Engine, StartupError
 from oneread.engine.checks.agreement import difference
+from oneread.engine.checks.probe import Probe
 from oneread.engine.model.layers import Int8Linear, Linear
 from oneread.kernels_torch import int8
 from support import checkpoints
@@ -38,9 +39,13 @@ def spiky(tmp_path_factory):
     return folder
 
 
+def answers_of(engine):
+    return np.array(probabilities(engine.system_one(**workload(24))["answers"]))
+
+
 def answered(folder, **settings):
     with Engine(folder, **settings) as engine:
-        return np.array(probabilities(engine.system_one(**workload(24))["answers"]))
+        return answers_of(engine)
 
 
 def rms(first, second):
@@ -61,8 +66,15 @@ def test_the_rotation_saves_a_model_with_outlier_channels(spiky, on_cpu, monkeyp
 
 @pytest.mark.gpu
 def test_a_gpu_matches_the_cpu(spiky, on_cpu):
-    """Two right int8 paths round some values apart, and each layer then rounds more apart, up to independent errors."""
-    (exact, cpu), gpu = on_cpu, answered(spiky, quantization="int8")
+    """Each kernel is held to the CPU's definition on the model's own activations, and then so are the answers.
+
+    Two right int8 paths round some values apart, and each layer then rounds more apart, up to independent errors.
+    """
+    with Engine(spiky, quantization="int8") as engine:
+        findings = Probe.of(engine.model).check_ops(engine.platform)
+        (exact, cpu), gpu = on_cpu, answers_of(engine)
+    assert {"quantise", "rms_norm_int8", "gated_norm_int8", "linear, int8"} < {each.check for each in findings}
+    assert [each for each in findings if not each.passed] == []
     print(f"\nRMS from fp32: CPU {rms(cpu, exact):.4f}, GPU {rms(gpu, exact):.4f}; between them {rms(gpu, cpu):.4f}")
     assert rms(gpu, exact) < 1.5 * rms(cpu, exact)
     assert rms(gpu, cpu) < 1.5 * rms(cpu, exact)
