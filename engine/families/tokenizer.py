@@ -63,7 +63,7 @@ class PromptTokenizer:
         """Looking a word up is several times quicker than the tokenizer, even with its own cache."""
         table: dict[str, Any] = {word: self._known.get(word) for word in set().union(*texts)}
         new = [word for word, ids in table.items() if ids is None]
-        if len(new) < PARALLEL_FROM:
+        if len(new) < PARALLEL_FROM and sum(map(len, new)) < BRIEF:
             found = {word: _encode(self._plain, word) for word in new}
         else:
             encodings = self._plain.encode_batch_fast(new, add_special_tokens=False)
@@ -79,8 +79,7 @@ class PromptTokenizer:
         count = 0
         for start in range(0, len(text) if len(text) > HUGE else 0, HUGE // 2):
             pieces = [text[at : at + COUNTING_PIECE] for at in range(start, start + HUGE // 2, COUNTING_PIECE)]
-            encodings = self._plain.encode_batch_fast(pieces, add_special_tokens=False)
-            count += sum(len(encoding) - CUT_ALLOWANCE for encoding in encodings)
+            count += sum(len(ids) - CUT_ALLOWANCE for ids in self._encode_words(list(map(self._words, pieces))))
             if count > limit:
                 return count
         return None
