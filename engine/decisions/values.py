@@ -2,7 +2,10 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
 from typing import Any, NoReturn
+
+import jiter
 
 from .errors import RequestError
 
@@ -20,7 +23,7 @@ def parse_json(data: bytes) -> dict[str, Any]:
     if len(data) > MAX_VALUES and sum(map(data.count, b",[{")) > MAX_VALUES:
         raise RequestError(f"the request has over {MAX_VALUES} commas and brackets, the limit", limit=MAX_VALUES)
     try:
-        fields = json.loads(data, object_pairs_hook=_unique_keys, parse_constant=_refuse_constant)
+        fields = _loads(data)
     except UnicodeDecodeError as error:
         raise RequestError(f"the request is not Unicode text at byte {error.start}; save it as UTF-8") from error
     except ValueError as error:
@@ -53,6 +56,13 @@ def check_characters(count: int) -> None:
     if count > MAX_CHARACTERS:
         problem = f"the request's text has at least {count} characters, over the limit of {MAX_CHARACTERS}"
         raise RequestError(problem, code="max_length_exceeded", reason="request_characters", limit=MAX_CHARACTERS)
+
+
+def _loads(data: bytes) -> Any:
+    """jiter is twice as quick. The standard library reads the other encodings and lone surrogates, and names faults."""
+    with suppress(ValueError):
+        return jiter.from_json(data, allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys")
+    return json.loads(data, object_pairs_hook=_unique_keys, parse_constant=_refuse_constant)
 
 
 def _too_deep(value: Any) -> bool:

@@ -1,6 +1,8 @@
+import json
 import math
 
 import pytest
+from hypothesis import given, settings, strategies
 
 from oneread import RequestError
 from oneread.engine.decisions.errors import QuestionError
@@ -48,3 +50,21 @@ def test_json_in_any_unicode_encoding(encoding):
 def test_bad_json_names_its_cause(data, cause):
     with pytest.raises(RequestError, match=cause):
         parse_json(data)
+
+
+json_values = strategies.recursive(
+    strategies.none()
+    | strategies.booleans()
+    | strategies.integers()
+    | strategies.floats(-1e308, 1e308)
+    | strategies.text(),
+    lambda inner: strategies.lists(inner) | strategies.dictionaries(strategies.text(), inner),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(json_values, strategies.booleans())
+def test_both_json_parsers_read_the_same_values(value, escaped):
+    text = json.dumps({"state": value}, ensure_ascii=escaped)
+    assert repr(parse_json(text.encode())) == repr(parse_json(text.encode("utf-16"))) == repr({"state": value})
