@@ -1,0 +1,39 @@
+"""What a kernel's machine code says about how well it can use a CU."""
+
+from .machine import LANES, LDS_BYTES
+
+SIMDS = 4
+REGISTERS = 512  # of each lane of a SIMD, dealt out in eights
+MOST_WAVES = 8  # on a SIMD
+
+
+def waves_per_cu(run):
+    registers, waves = -(-run.kernel.metadata["vgpr_count"] // 8) * 8, run.threads // LANES
+    by_registers = SIMDS * min(MOST_WAVES, REGISTERS // registers) // waves
+    return waves * min(by_registers, LDS_BYTES // max(1, run.lds_bytes))
+
+
+def inner_loop(run):
+    """The lines that ran as often as the busiest MFMA."""
+    counted = list(zip(run.kernel.lines, run.executed, strict=True))
+    most = max(count for line, count in counted if is_mfma(line))
+    return [line for line, count in counted if count >= most]
+
+
+def is_mfma(line):
+    return line.mnemonic.startswith("v_mfma")
+
+
+def is_load(line):
+    return line.mnemonic.startswith(("global_load", "buffer_load"))
+
+
+def mfmas_behind_each_load(loop):
+    """For each load in a loop, the MFMAs that issue between it and the `s_waitcnt` that waits for it."""
+    for start in (index for index, line in enumerate(loop) if is_load(line)):
+        later_loads = mfmas = 0
+        for line in loop[start + 1 :] + loop:
+            if (waited := line.operands.partition("vmcnt(")[2]) and int(waited.partition(")")[0]) <= later_loads:
+                break
+            later_loads, mfmas = later_loads + is_load(line), mfmas + is_mfma(line)
+        yield mfmas

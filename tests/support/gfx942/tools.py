@@ -1,0 +1,51 @@
+"""The programs that these tests need. A test that lacks one skips and names it."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+CORE = Path(__file__).with_name("core")
+BUILDS = Path(__file__).with_name("__pycache__")
+COMPILE = "-std=c++20 -O2 -march=native -fwrapv -ffp-contract=off -shared -fPIC".split()
+
+
+def llvm(tool, oldest=19):
+    """Debian's name for a program of LLVM's."""
+    found = filter(None, (shutil.which(f"{tool}-{version}") for version in range(30, oldest - 1, -1)))
+    return next(found, None) or pytest.skip(f"needs {tool}-{oldest} or newer")
+
+
+def build(source, *flags):
+    """A shared library from a file in `core/`, built once for each state of that folder."""
+    compiler = shutil.which("g++") or pytest.skip("needs g++ 12 or newer")
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(CORE.iterdir()))).hexdigest()
+    library = BUILDS / f"{Path(source).stem}-{digest[:16]}.so"
+    if not library.exists():
+        BUILDS.mkdir(exist_ok=True)
+        partial = library.with_suffix(f".{os.getpid()}")
+        subprocess.run([compiler, *COMPILE, *flags, CORE / source, "-o", partial], check=True)
+        partial.replace(library)
+    return library
+
+
+@functools.cache
+def core():
+    library = ctypes.CDLL(build("launch.cpp"))
+    library.find_instruction.restype, library.run.restype = ctypes.c_void_p, ctypes.c_bool
+    return library
+
+
+@functools.cache
+def compile_with_clang(source):
+    """Users' ROCm has a newer LLVM than the hiprtc that these tests can get, so a new clang stands in for it."""
+    llvm("ld.lld", 22)
+    keywords = [f"-D__{word}__=__attribute__(({word}))" for word in ("global", "device", "shared")]
+    flags = "-x hip --offload-arch=gfx942 --cuda-device-only --no-gpu-bundle-output -nogpulib -nogpuinc -O3 -std=c++17"
+    command = [llvm("clang", 22), *flags.split(), *keywords, "-", "-o", "-"]
+    return subprocess.run(command, input=source.encode(), stdout=subprocess.PIPE, check=True).stdout

@@ -1,0 +1,85 @@
+"""A stand-in Triton driver. An unchanged `kernel[grid](...)` specialises and compiles for gfx942, and runs here."""
+
+import functools
+import importlib
+import pkgutil
+import struct
+import sys
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.runtime.interpreter import InterpretedFunction
+
+from oneread import kernels_triton
+
+from . import machine
+from .code_object import Kernel
+
+FORMATS = {"i32": "<i", "i64": "<q", "u32": "<I", "u64": "<Q", "fp32": "<f", "u1": "<?"}
+SCRATCH_POINTERS = [bytes(8)] * 2  # Triton appends them to every kernel's arguments
+
+# Triton's own interpreter patches these and does not wholly undo it, so they are noted before any test runs.
+LANGUAGE = {space: dict(vars(space)) for space in (tl, tl.core, tl.math, tl.tensor, tl.core.tensor_descriptor_base)}
+
+
+class Driver:
+    def __init__(self):
+        self.utils, self.runs = self, []
+
+    def get_current_target(self):
+        return GPUTarget("hip", "gfx942", machine.LANES)
+
+    def get_current_device(self):
+        return "gfx942"  # Triton keys its compiled kernels by this, so a real GPU's stay apart
+
+    def get_current_stream(self, device):
+        return self.runs  # compiled kernels outlive a driver, and this is how a launch finds the present one
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": machine.LDS_BYTES}
+
+    def load_binary(self, name, image, shared, device):
+        kernel = Kernel(image, name)
+        return kernel, kernel, kernel.metadata["vgpr_count"], kernel.metadata["vgpr_spill_count"], 1024
+
+    def launcher_cls(self, source, metadata):
+        return functools.partial(launch, list(source.signature.values()), metadata)
+
+
+def launch(types, metadata, x, y, z, runs, kernel, _packed, _launch_metadata, _enter, _leave, *values):
+    arguments = [
+        struct.pack("<Q", value.data_ptr()) if kind.startswith("*") else struct.pack(FORMATS[kind], value)
+        for kind, value in zip(types, values, strict=True)
+        if kind != "constexpr"
+    ]
+    storages = [value.untyped_storage() for value in values if torch.is_tensor(value)]
+    threads = metadata.num_warps * machine.LANES
+    runs.append(machine.launch(kernel, (x, y, z), threads, metadata.shared, arguments + SCRATCH_POINTERS, storages))
+
+
+@functools.cache
+def compiling(interpreted):
+    return triton.JITFunction(interpreted.fn, **interpreted.kwargs)
+
+
+def install(monkeypatch):
+    """Returns the list to which each launch will add its `Run`."""
+    for space, attributes in LANGUAGE.items():
+        for name, value in attributes.items():
+            if vars(space)[name] is not value:
+                monkeypatch.setattr(space, name, value)
+
+    # The suite defines kernels for Triton's interpreter. For this test, put compiling ones in their place.
+    for module in pkgutil.iter_modules(kernels_triton.__path__, "oneread.kernels_triton."):
+        importlib.import_module(module.name)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    for module in [each for name, each in sys.modules.items() if name.startswith(("triton.language", "oneread."))]:
+        for name, value in vars(module).items():
+            if isinstance(value, InterpretedFunction):
+                monkeypatch.setattr(module, name, compiling(value))
+
+    driver = Driver()
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    return driver.runs
