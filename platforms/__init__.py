@@ -19,7 +19,7 @@ from .tuning_table import TuningTable
 __all__ = ["DtypeName", "KernelsName", "Platform", "PlatformName", "Quantization", "select_platform"]
 
 PlatformName = Literal["auto", "rocm", "cuda", "cpu"]
-KernelsName = Literal["auto", "triton", "cuda", "torch"]
+KernelsName = Literal["auto", "triton", "hip", "cuda", "torch"]
 DtypeName = Literal["auto", "bfloat16", "float32"]
 
 log = logging.getLogger(__name__)
@@ -51,6 +51,8 @@ def select_platform(
         )
     table = TuningTable.for_device(device.name)
     chosen = triton_kernels(device.tiles, native if deterministic else [*native, vendor.BLAS], table)
+    if device.native and kernels == device.native.name:
+        chosen = device.native.prefer(chosen)
     if not deterministic:
         chosen = replace(chosen, attention=vendor.AttentionChoice(chosen.attention, table))
     return Platform(device, precision, chosen, quantization)

@@ -7,6 +7,7 @@ import torch
 
 from ..kernels_triton.tiles import Tiles
 from .gemms import Candidate
+from .kernels import Kernels
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Native:
 
     name: str  # as --kernels gives it
     gemms: Callable[[], Sequence[Candidate]]  # raises StartupError if what compiles them is missing
+    prefer: Callable[[Kernels], Kernels] = lambda kernels: kernels  # what more changes when --kernels names them
 
 
 @dataclass(frozen=True)

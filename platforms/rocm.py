@@ -1,17 +1,27 @@
 """AMD GPUs. The tiles are sized for gfx942 (MI300X, MI325X): 64-lane waves, 64 KB of LDS, 38 CUs to a die."""
 
+import math
 from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
 
 import torch
 
 from ..errors import StartupError
+from ..kernels_hip import int8
+from ..kernels_hip.linear import Gemm, Tile
+from ..kernels_hip.runtime import Runtime
 from ..kernels_triton.tiles import AttentionTile, GemmTile, GemmTiles, Launch, RowTile, ScanTile, Tiles, at_panel_depth
-from .device import Device
+from .device import Device, Native
+from .gemms import Candidate, Gemms
+from .kernels import Kernels
 
-# One matrix instruction and one packing for every tile, so that all of them sum in the same order.
-MFMA = MappingProxyType({"matrix_instr_nonkdim": 16, "kpack": 2})
-CUS_PER_DIE = 38
+# The architectures that the Triton kernels are compiled for, and the CUs of each that share an L2 cache.
+CUS_PER_DIE = MappingProxyType({"gfx90a": 110, "gfx942": 38, "gfx950": 32})
+
+HIP_TILES = (Tile(256, 256), Tile(256, 128), Tile(128, 128), Tile(64, 64), Tile(None, 128), Tile(None, 64))
+HIP_SPLIT_TILES = tuple(Tile(None, columns, fill) for columns in (128, 64) for fill in (1, 2))
+SHORT_PASS = 1024  # rows. Past that, tiles as tall as the pass are not worth timing.
 
 
 def present() -> bool:
@@ -31,26 +41,65 @@ def find() -> Device:
         )
     place = torch.device("cuda", torch.cuda.current_device())  # torch calls a ROCm device "cuda" too
     gpu = torch.cuda.get_device_properties(place)
-    cdna = gpu.gcnArchName.startswith("gfx9")
-    return Device("rocm", gpu.name, place, tiles(gpu.multi_processor_count) if cdna else None, crowded_stride=512)
+    architecture, processors = gpu.gcnArchName.partition(":")[0], gpu.multi_processor_count
+    table = tiles(processors, architecture) if architecture in CUS_PER_DIE else None
+    native = Native("hip", partial(hip_gemms, processors), prefer_hip) if architecture == "gfx942" else None
+    return Device("rocm", gpu.name, place, table, crowded_stride=512, native=native)
 
 
-def tiles(processors: int) -> Tiles:
-    """The costs are estimates from each tile's area and the operands it loads. None has been timed."""
-    gemm = (
-        GemmTile(rows=256, columns=128, warps=8, stages=2, backend=MFMA, cost=8.0),
-        GemmTile(rows=128, columns=128, warps=4, stages=2, backend=MFMA, cost=4.5),
-        GemmTile(rows=64, columns=128, warps=4, stages=2, backend=MFMA, cost=2.8),
-        GemmTile(rows=64, columns=64, warps=4, stages=2, backend=MFMA, cost=1.8),
+def hip_gemms(processors: int) -> list[Candidate]:
+    runtime, candidates = Runtime(), []
+    gemm = Gemm(HIP_TILES, processors, _dies(processors, "gfx942"), runtime.launch)
+    runtime.probe(gemm.program(64, 64, int8=True, epilogue="store"), "gemm")
+    for precision, choices in (("bf16", HIP_TILES), ("int8", HIP_TILES + HIP_SPLIT_TILES)):
+        candidates.append(Candidate("hip", "by estimate", precision, replace(gemm, tiles=choices), gemm.suits))
+        for tile in choices:
+            alone, most_rows = replace(gemm, tiles=(tile,)), math.inf if tile.rows else SHORT_PASS
+            candidates.append(Candidate("hip", tile.name, precision, alone, gemm.suits, most_rows=most_rows))
+    return candidates
+
+
+def prefer_hip(kernels: Kernels) -> Kernels:
+    """The HIP row kernels, and the HIP GEMM wherever no table has found another to be faster."""
+    assert isinstance(kernels.linear, Gemms)
+    gemms, runtime = sorted(kernels.linear.candidates, key=lambda each: each.source != "hip"), Runtime()
+    runtime.probe(int8.program(width=128, head=128), "quantise")
+    return replace(
+        kernels,
+        linear=Gemms(gemms, kernels.linear.table),
+        quantise=partial(int8.quantise, launch=runtime.launch),
+        rms_norm_int8=partial(int8.rms_norm_int8, launch=runtime.launch),
+        gated_norm_int8=partial(int8.gated_norm_int8, launch=runtime.launch),
     )
-    dies, by_rows = max(1, processors // CUS_PER_DIE), RowTile(programs=8 * processors, warps=4, backend=MFMA)
+
+
+def _dies(processors: int, architecture: str) -> int:
+    return max(1, processors // CUS_PER_DIE[architecture])
+
+
+def tiles(processors: int, architecture: str = "gfx942") -> Tiles:
+    """The costs are estimates from each tile's area and the operands it loads. None has been timed."""
+    # One matrix instruction and one packing for every tile, so that all of them sum in the same order.
+    mfma = {"matrix_instr_nonkdim": 16, "kpack": 1 if architecture == "gfx950" else 2}
+    # Within 256 registers two waves fit a SIMD, and the compiler stops copying sums to and from a second file of them.
+    paired = mfma | {"waves_per_eu": 2}
+    gemm = (
+        GemmTile(rows=256, columns=128, warps=8, stages=2, backend=mfma, cost=8.0),
+        GemmTile(rows=128, columns=128, warps=4, stages=2, backend=paired, cost=4.5),
+        GemmTile(rows=64, columns=128, warps=4, stages=2, backend=paired, cost=2.8),
+        GemmTile(rows=64, columns=64, warps=4, stages=2, backend=mfma, cost=1.8),
+    )
+    one_head = AttentionTile(keys=32, warps=4, backend=paired)
+    two_heads = AttentionTile(keys=32, heads=2, warps=8, stages=2, backend=mfma, fewest_programs=processors)
+    dies = _dies(processors, architecture)
+    by_rows = RowTile(programs=8 * processors, warps=4, backend=mfma)
     return Tiles(
         gemm=GemmTiles(candidates=gemm, processors=processors, dies=dies),
         int8_gemm=GemmTiles(candidates=at_panel_depth(gemm), processors=processors, dies=dies),
-        attention=(AttentionTile(keys=32, warps=4, backend=MFMA),),
-        solve=Launch(warps=4, backend=MFMA),
-        scan=ScanTile(values=32, warps=4, backend=MFMA),
-        twig=ScanTile(values=64, warps=4, backend=MFMA),
+        attention=(one_head,) if architecture == "gfx90a" else (two_heads, one_head),  # two would spill there
+        solve=Launch(warps=4, backend=mfma),
+        scan=ScanTile(values=32, warps=4, backend=mfma),
+        twig=ScanTile(values=64, warps=4, backend=mfma),
         quantise=replace(by_rows, warps=8),
         rms_norm_int8=by_rows,
         gated_norm_int8=replace(by_rows, warps=8),

@@ -8,21 +8,34 @@ from support.tensors import DEVICE
 
 pytest.importorskip("triton")
 
+from support.gfx942 import triton_driver
 
-@pytest.fixture(autouse=True)
-def _repaired_interpreter(monkeypatch):
-    if not torch.cuda.is_available():
-        from support import interpreter
-
-        interpreter.repair(monkeypatch)
+# For a tensor in 2 GiB of storage or more, Triton compiles other code for AMD: 64-bit addresses, and no buffer loads.
+LARGE = pytest.param("gfx942 large", marks=[pytest.mark.gfx942, pytest.mark.slow])
+WITHOUT_A_GPU = [pytest.param("gfx942", marks=pytest.mark.gfx942), LARGE, "hopper"]
 
 
-@pytest.fixture(params=["own", "portable"] if torch.cuda.is_available() else ["gfx942", "hopper"])
-def tiles(request):
-    """On a GPU, the tables that can run on it. Elsewhere both vendors' tables, through Triton's interpreter."""
-    if request.param == "own":
-        return select_platform("auto", "triton", "auto").device.tiles
-    return {"gfx942": rocm.tiles, "hopper": cuda.hopper_tiles, "portable": cuda.portable_tiles}[request.param](304)
+def pytest_generate_tests(metafunc):
+    if "tiles" in metafunc.fixturenames:
+        on_gpu = torch.cuda.is_available() or metafunc.definition.get_closest_marker("gpu")
+        metafunc.parametrize("tiles", ["own", "portable"] if on_gpu else WITHOUT_A_GPU, indirect=True)
+
+
+@pytest.fixture
+def tiles(request, monkeypatch):
+    """On a GPU, the tables that can run on it. Elsewhere gfx942's as machine code, and Hopper's interpreted."""
+    match request.param:
+        case "own":
+            return select_platform("auto", "triton", "auto").device.tiles
+        case "portable":
+            return cuda.portable_tiles(304)
+        case "hopper":
+            from support import interpreter
+
+            interpreter.repair(monkeypatch)
+            return cuda.hopper_tiles(304)
+    triton_driver.install(monkeypatch, large_tensors=request.param == "gfx942 large")
+    return rocm.tiles(304)
 
 
 @pytest.fixture

@@ -3,13 +3,13 @@
 from .machine import LANES, LDS_BYTES
 
 SIMDS = 4
-REGISTERS = 512  # of each lane of a SIMD, dealt out in eights
+REGISTERS = 512  # of each lane of a SIMD
 MOST_WAVES = 8  # on a SIMD
 
 
 def waves_per_cu(run):
-    registers, waves = -(-run.kernel.metadata["vgpr_count"] // 8) * 8, run.threads // LANES
-    by_registers = SIMDS * min(MOST_WAVES, REGISTERS // registers) // waves
+    waves = run.threads // LANES
+    by_registers = SIMDS * min(MOST_WAVES, REGISTERS // run.kernel.allotted_registers) // waves
     return waves * min(by_registers, LDS_BYTES // max(1, run.lds_bytes))
 
 

@@ -7,9 +7,6 @@ import struct
 import subprocess
 from typing import NamedTuple
 
-import msgpack
-from elftools.elf.elffile import ELFFile
-
 from . import tools
 
 PRELOAD_PROLOGUE = 256  # bytes that firmware skips when it preloads arguments itself
@@ -41,6 +38,9 @@ class Kernel:
     """The fields are those of LLVM's "User Guide for AMDGPU Backend", under "Kernel Descriptor"."""
 
     def __init__(self, image, name):
+        import msgpack  # here, so that tests which only share a file with these can run without them
+        from elftools.elf.elffile import ELFFile
+
         self.image, self.name, elf = image, name, ELFFile(io.BytesIO(image))
         note = next(note for note in elf.get_section_by_name(".note").iter_notes() if note["n_name"] == "AMDGPU")
         kernels = msgpack.unpackb(note["n_descdata"])["amdhsa.kernels"]
@@ -50,7 +50,8 @@ class Kernel:
         symbols = elf.get_section_by_name(".dynsym")
         [function], [descriptor] = symbols.get_symbol_by_name(name), symbols.get_symbol_by_name(f"{name}.kd")
         [offset] = elf.address_offsets(descriptor["st_value"])
-        resources, self.wanted_pointers, preload = struct.unpack_from("<IHH", image, offset + 52)
+        granules, resources, self.wanted_pointers, preload = struct.unpack_from("<IIHH", image, offset + 48)
+        self.allotted_registers = 8 * ((granules & 63) + 1)
         self.user_scalar_count = resources >> 1 & 31
         self.wants_group_id = [resources >> bit & 1 for bit in (7, 8, 9)]
         self.preloaded_words = slice(preload >> 7, (preload >> 7) + (preload & 127))
@@ -70,7 +71,9 @@ class Kernel:
         """The argument segment, from each argument's bytes. Of the hidden ones, all but the grid's size are junk."""
         segment = bytearray(b"\xff" * self.metadata["kernarg_segment_size"])
         counts = {f"hidden_block_count_{axis}": struct.pack("<I", size) for axis, size in zip("xyz", grid, strict=True)}
-        hidden = [(slot, counts[slot[".value_kind"]]) for slot in self.metadata["args"] if slot[".value_kind"] in counts]
+        hidden = [
+            (slot, counts[slot[".value_kind"]]) for slot in self.metadata["args"] if slot[".value_kind"] in counts
+        ]
         for slot, value in (*zip(self.slots, arguments, strict=True), *hidden):
             assert len(value) == slot[".size"], (slot, value)
             segment[slot[".offset"] : slot[".offset"] + len(value)] = value

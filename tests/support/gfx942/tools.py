@@ -34,6 +34,11 @@ def build(source, *flags):
     return library
 
 
+def require_interpreter():
+    """Skips now, since a skip cannot leave an engine's thread or a call through C."""
+    pytest.importorskip("msgpack"), pytest.importorskip("elftools"), llvm("llvm-objdump"), core()
+
+
 @functools.cache
 def core():
     library = ctypes.CDLL(build("launch.cpp"))

@@ -14,7 +14,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from oneread import kernels_triton
 
-from . import machine
+from . import machine, tools
 from .code_object import Kernel
 
 FORMATS = {"i32": "<i", "i64": "<q", "u32": "<I", "u64": "<Q", "fp32": "<f", "u1": "<?"}
@@ -64,8 +64,9 @@ def compiling(interpreted):
     return triton.JITFunction(interpreted.fn, **interpreted.kwargs)
 
 
-def install(monkeypatch):
+def install(monkeypatch, large_tensors=False):
     """Returns the list to which each launch will add its `Run`."""
+    tools.require_interpreter()
     for space, attributes in LANGUAGE.items():
         for name, value in attributes.items():
             if vars(space)[name] is not value:
@@ -80,6 +81,8 @@ def install(monkeypatch):
             if isinstance(value, InterpretedFunction):
                 monkeypatch.setattr(module, name, compiling(value))
 
+    if large_tensors:  # torch's tensors have no such method, but Triton asks for one first
+        monkeypatch.setattr(torch.Tensor, "ptr_range", lambda tensor: 2**31, raising=False)
     driver = Driver()
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     return driver.runs

@@ -1,0 +1,21 @@
+// Adds up the int32 sums of a GEMM whose K was split, and finishes them. A thread takes one strip of one row.
+//
+// Constants: THREADS, and those of epilogue.h.
+#include "epilogue.h"
+
+KERNEL(THREADS) join(
+    const int* __restrict__ parts, const float* __restrict__ x_scales, const float* __restrict__ weight_scales,
+    const float* __restrict__ bias, void* __restrict__ out, const int* __restrict__ row_count, int N, int out_stride,
+    int capacity, int splits) {
+  unsigned strip = group_id() * THREADS + thread_id(), strips_in_a_row = N / STRIP;
+  int row = strip / strips_in_a_row, column = strip % strips_in_a_row * STRIP;
+  if (row >= *row_count) return;
+  StripWriter writer(column, weight_scales, bias);
+  Floats residual = writer.residual(out, long(row) * out_stride);
+  Sums sums = {};
+  _Pragma("unroll 4") for (long split = 0; split < splits; split++) {
+    Sums part = load<STRIP>(parts + (split * capacity + row) * N + column);
+    UNROLLED for (int i = 0; i < STRIP; i++) sums.at[i] += part.at[i];
+  }
+  writer.write(out, long(row) * out_stride, sums, x_scales[row], residual);
+}

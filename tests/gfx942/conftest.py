@@ -1,0 +1,48 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from oneread.platforms import rocm
+
+pytest.importorskip("triton")
+
+from support.gfx942 import hip_runtime, triton_driver
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def runs(monkeypatch, cache):
+    """Triton's launches go to the interpreter. This is the list of all launches."""
+    torch.manual_seed(0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    return triton_driver.install(monkeypatch)
+
+
+@pytest.fixture
+def hip(monkeypatch, runs):
+    """So do HIP's."""
+    return hip_runtime.install(monkeypatch, runs)
+
+
+@pytest.fixture
+def gpu(monkeypatch, runs):
+    """What torch says of an MI325X. The ROCm platform finds it, and then keeps its tensors on the CPU."""
+    facts = SimpleNamespace(name="Emulated MI325X", gcnArchName="gfx942:sramecc+:xnack-", multi_processor_count=304)
+    find = rocm.find
+
+    def find_emulated():
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.version, "hip", "7.0")
+            patch.setattr(torch.cuda, "is_available", lambda: True)
+            patch.setattr(torch.cuda, "current_device", lambda: 0)
+            patch.setattr(torch.cuda, "get_device_properties", lambda place: facts)
+            return replace(find(), place=torch.device("cpu"))
+
+    monkeypatch.setattr(rocm, "find", find_emulated)
+    return facts

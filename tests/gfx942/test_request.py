@@ -1,0 +1,59 @@
+"""A whole request through the ROCm platform, the real launch code and gfx942 machine code, against the CPU's answer."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from oneread import Engine
+from support import checkpoints
+from support.requests import TICKET, probabilities
+
+pytestmark = pytest.mark.gfx942
+
+# The real head sizes: 256 in attention, 128 in DeltaNet and 72 in the vision tower.
+TEXT = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 256, "intermediate_size": 1024}
+TEXT |= {"linear_num_key_heads": 2, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+TEXT |= {"rope_parameters": checkpoints.QWEN["rope_parameters"] | {"mrope_section": [11, 11, 10]}}
+VISION = {"depth": 1, "hidden_size": 576, "num_heads": 8}
+PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8))
+REQUEST = TICKET | {"images": [PHOTO]}
+TOLERANCES = {None: 0.02, "int8": 0.04}
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoints, "VISION", checkpoints.VISION | VISION)
+        return checkpoints.write_d3(tmp_path_factory.mktemp("real-heads") / "tiny", TEXT)
+
+
+def ask(engine, request=REQUEST):
+    return np.array(probabilities(engine.system_one(**request)["answers"]))
+
+
+@pytest.mark.parametrize(
+    ("kernels", "quantization"),
+    [
+        ("triton", None),
+        ("hip", "int8"),
+        pytest.param("hip", None, marks=pytest.mark.slow),
+        pytest.param("triton", "int8", marks=pytest.mark.slow),
+    ],
+)
+def test_a_request_gets_the_cpus_answer(checkpoint, gpu, hip, runs, kernels, quantization):
+    settings = {"quantization": quantization, "max_num_batched_tokens": 256, "state_cache_gib": 0.01}
+    with Engine(checkpoint, platform="cpu", **settings) as engine:
+        expected, turned = ask(engine), ask(engine, REQUEST | {"images": [PHOTO.rotate(180)]})
+    with Engine(checkpoint, platform="rocm", kernels=kernels, **settings) as engine:
+        warmed = {run.kernel for run in runs}
+        runs.clear()
+        actual = ask(engine)
+        assert np.array_equal(ask(engine), actual)  # now from the cached state
+    assert abs(actual - expected).max() < TOLERANCES[quantization] < abs(turned - expected).max() / 2
+    assert {run.kernel for run in runs} <= warmed
+
+    names = {run.kernel.name for run in runs}
+    assert names >= {"_attention", "_solve", "_scan", "gemm" if kernels == "hip" else "_gemm"}
+    assert ("gemm" in names) == (kernels == "hip")
+    if (kernels, quantization) == ("hip", "int8"):
+        assert names >= {"join", "quantise", "rms_norm_int8", "gated_norm_int8"}

@@ -1,0 +1,43 @@
+"""Triton's tiles that are chosen by the batch's size give the same bits, as gfx942 machine code."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from oneread.kernels_torch.attention import attention
+from oneread.kernels_torch.rope import KeyValues
+from oneread.platforms import rocm
+from oneread.platforms.kernels import triton_kernels
+from support.forests import segment, tables
+from support.gfx942 import triton_driver
+from support.gfx942.products import Product, rows_of
+from support.tensors import assert_rows_close
+
+pytestmark = pytest.mark.gfx942
+
+
+@pytest.mark.parametrize("epilogue", ["store", "add", "swiglu"])
+def test_every_gemm_tile_gives_a_row_the_same_bits_alone_and_in_a_batch(runs, epilogue):
+    batch = Product.random("bf16", 130, 304, 448, biased=False)
+    alone = replace(batch, x=batch.x[70:134], rows=rows_of(1))
+    gemms = [each.run for each in triton_kernels(rocm.tiles(304)).linear.candidates if each.precision == "bf16"]
+    first, *others = (each.by(gemm, epilogue)[row] for gemm in gemms for each, row in ((batch, 70), (alone, 0)))
+    assert all(map(first.equal, others))
+
+
+@pytest.mark.parametrize("dim", [256, pytest.param(128, marks=pytest.mark.slow)])
+def test_every_attention_tile_is_right_and_gives_the_same_bits(monkeypatch, runs, dim):
+    """A long state's keys can pass 2 GiB, and then get other code."""
+    batch, tiles = tables([segment(130, segment(1), segment(65, causal=True)), segment(33)]), rocm.tiles(304)
+    [slab], memory = batch.slabs, KeyValues(*torch.randn(2, 2, batch.row_capacity, dim).bfloat16())
+    q, gate = torch.randn(2, len(slab.tokens), 4, dim).bfloat16()
+    arguments, live = (memory, gate, dim**-0.5, batch.spans, slab.rows), int(slab.rows.count)
+    results = []
+    for large in (False, True):
+        triton_driver.install(monkeypatch, large_tensors=large)
+        for tile in tiles.attention:
+            kernels = triton_kernels(replace(tiles, attention=(replace(tile, fewest_programs=0),)))
+            results.append(kernels.attention(q, *arguments)[:live])
+    assert_rows_close(results[0], attention(q.float(), *arguments)[:live])
+    assert all(map(results[0].equal, results))

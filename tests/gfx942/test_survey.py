@@ -1,0 +1,73 @@
+"""Registers, LDS, occupancy and inner loops at the 27B's sizes. With -s this prints the table in docs/rocm.md."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from oneread.kernels_hip.linear import Gemm
+from oneread.kernels_hip.runtime import Runtime
+from oneread.kernels_torch.delta_rule import Gates
+from oneread.kernels_torch.rope import KeyValues
+from oneread.kernels_torch.slots import Slots
+from oneread.platforms import rocm
+from oneread.platforms.kernels import triton_kernels
+from support.forests import segment, tables
+from support.gfx942 import anatomy
+from support.gfx942.products import Product
+
+pytestmark = [pytest.mark.gfx942, pytest.mark.slow]
+
+ROWS, DEPTH = 337, 5120
+COLUMNS, PROCESSORS = 256, 15  # a twentieth of a 5,120-wide product, on a twentieth of the GPU
+
+
+def gemms(runs, kernels):
+    for precision, tiles in (("bf16", rocm.HIP_TILES), ("int8", rocm.HIP_TILES + rocm.HIP_SPLIT_TILES)):
+        product = Product.random(precision, ROWS, COLUMNS, DEPTH, biased=False)
+        weight = product.weight.panels if precision == "int8" else product.weight
+        named = {each.name: each.run for each in kernels.linear.candidates if each.precision == precision}
+        del named["triton by estimate"]
+        named |= {f"hip {tile.name}": Gemm((tile,), PROCESSORS, 8, Runtime().launch) for tile in tiles}
+        for name, gemm in named.items():
+            runs.clear()
+            product.by(gemm, "add")
+            fetched = runs[0].bytes_fetched[weight.data_ptr()] / weight.numel()
+            yield f"GEMM {precision}, {name}", runs[0], f"{fetched:.2f}"
+
+
+def mixers(runs, tiles):
+    batch = tables([segment(256, segment(9))])
+    [slab] = batch.slabs
+
+    def zeros(*shape):
+        return torch.zeros(len(slab.tokens), *shape, dtype=torch.bfloat16)
+
+    memory = KeyValues(*torch.zeros(2, 4, batch.row_capacity, 256, dtype=torch.bfloat16))
+    for tile in tiles.attention:
+        attention = triton_kernels(replace(tiles, attention=(replace(tile, fewest_programs=0),))).attention
+        attention(zeros(24, 256), memory, zeros(24, 256), 1.0, batch.spans, slab.rows)
+        yield f"Attention, {tile.heads} x 256 wide", runs[-1], ""
+
+    runs.clear()
+    gates = Gates(*zeros(96).split(48, 1), *torch.zeros(2, 48))
+    states = Slots(*torch.zeros(2, batch.slot_capacity, 48, 128, 128))
+    triton_kernels(tiles).delta_rule(*zeros(80, 128).split([16, 16, 48], 1), gates, states, slab)
+    solve, parents, _, twigs = runs
+    yield "DeltaNet solve", solve, ""
+    yield "DeltaNet scan", parents, ""
+    yield "DeltaNet scan of one chunk", twigs, ""
+
+
+def test_every_matrix_kernel_keeps_each_simd_of_a_cu_supplied(hip, runs):
+    tiles = rocm.tiles(304)
+    print("\n| Kernel | Registers | LDS, KB | Waves per CU | MFMAs in the inner loop | Bytes per weight |")
+    print("|---|---:|---:|---:|---:|---:|")
+    for name, run, fetched in (*gemms(runs, triton_kernels(tiles)), *mixers(runs, tiles)):
+        loop, waves = anatomy.inner_loop(run), anatomy.waves_per_cu(run)
+        mfmas = sum(map(anatomy.is_mfma, loop))
+        share = f"{mfmas} of {len(loop)} ({mfmas / len(loop):.0%})"
+        cells = name, run.kernel.metadata["vgpr_count"], run.lds_bytes // 1024, waves, share, fetched
+        print(f"| {' | '.join(map(str, cells))} |")
+        assert waves >= anatomy.SIMDS, name
+        assert all(line.mnemonic.endswith("x4") for line in loop if anatomy.is_load(line)) or not fetched, name
