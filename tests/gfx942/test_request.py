@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from PIL import Image
+from typer.testing import CliRunner
 
 from oneread import Engine
+from oneread.launcher.cli import app
 from support import checkpoints
 from support.requests import TICKET, probabilities
 
@@ -57,3 +59,10 @@ def test_a_request_gets_the_cpus_answer(checkpoint, gpu, hip, runs, kernels, qua
     assert ("gemm" in names) == (kernels == "hip")
     if (kernels, quantization) == ("hip", "int8"):
         assert names >= {"join", "quantise", "rms_norm_int8", "gated_norm_int8"}
+
+
+@pytest.mark.slow
+def test_oneread_check_passes(gpu, hip, runs):
+    result = CliRunner().invoke(app, ["check", "--platform", "rocm", "--kernels", "hip"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert {run.kernel.name for run in runs} >= {"gemm", "quantise", "_scan"}
