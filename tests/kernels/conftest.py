@@ -15,6 +15,14 @@ LARGE = pytest.param("gfx942 large", marks=[pytest.mark.gfx942, pytest.mark.slow
 WITHOUT_A_GPU = [pytest.param("gfx942", marks=pytest.mark.gfx942), LARGE, "hopper"]
 
 
+@pytest.fixture(autouse=True)
+def _repaired_interpreter(monkeypatch):
+    if not torch.cuda.is_available():
+        from support import interpreter
+
+        interpreter.repair(monkeypatch)
+
+
 def pytest_generate_tests(metafunc):
     if "tiles" in metafunc.fixturenames:
         on_gpu = torch.cuda.is_available() or metafunc.definition.get_closest_marker("gpu")
@@ -24,18 +32,12 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def tiles(request, monkeypatch):
     """On a GPU, the tables that can run on it. Elsewhere gfx942's as machine code, and Hopper's interpreted."""
-    match request.param:
-        case "own":
-            return select_platform("auto", "triton", "auto").device.tiles
-        case "portable":
-            return cuda.portable_tiles(304)
-        case "hopper":
-            from support import interpreter
-
-            interpreter.repair(monkeypatch)
-            return cuda.hopper_tiles(304)
-    triton_driver.install(monkeypatch, large_tensors=request.param == "gfx942 large")
-    return rocm.tiles(304)
+    if request.param == "own":
+        return select_platform("auto", "triton", "auto").device.tiles
+    if request.param.startswith("gfx942"):
+        triton_driver.install(monkeypatch, large_tensors=request.param == "gfx942 large")
+        return rocm.tiles(304)
+    return {"hopper": cuda.hopper_tiles, "portable": cuda.portable_tiles}[request.param](304)
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def test_an_absent_platform_says_what_to_install(machine, build, platform, advic
     ("build", "expected"),
     [
         ({}, ("cpu", torch.float32, {"torch"})),
-        ({"hip": "7.0", "gcnArchName": "gfx942", "multi_processor_count": 304}, ("rocm", torch.bfloat16, {"triton"})),
+        ({"hip": "7.0", "gcnArchName": "gfx950", "multi_processor_count": 256}, ("rocm", torch.bfloat16, {"triton"})),
         (
             {"cuda": "13.0", "major": 9, "multi_processor_count": 132},
             ("cuda", torch.bfloat16, {"triton", "cuda+triton"}),
