@@ -1,18 +1,14 @@
 """From CUDA source to a cubin, through NVRTC and a cache on disk."""
 
-import hashlib
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 from cuda.bindings import nvrtc
 
-from ..storage import cache_folder, write_whole
+from ..storage import compiled_once
 
 # Without contraction, each multiplication and addition rounds as it is written.
 OPTIONS = (b"--std=c++17", b"--fmad=false")
-
-log = logging.getLogger(__name__)
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -29,16 +25,7 @@ def version() -> str:
 
 def compiled(source: str, headers: Mapping[str, str], architecture: str) -> bytes:
     options = [*OPTIONS, f"--gpu-architecture={architecture}".encode()]
-    digest = hashlib.sha256(repr((source, headers, options, version())).encode()).hexdigest()
-    path = cache_folder() / "cuda" / f"{digest}.cubin"
-    if path.is_file():
-        return path.read_bytes()
-    cubin = _compile(source, headers, options)
-    try:
-        write_whole(path, cubin)
-    except OSError as error:
-        log.warning("A compiled kernel cannot be cached, so every start will compile it again: %s", error)
-    return cubin
+    return compiled_once("cuda", (source, headers, options, version()), lambda: _compile(source, headers, options))
 
 
 def _compile(source: str, headers: Mapping[str, str], options: list[bytes]) -> bytes:

@@ -1,21 +1,17 @@
 """Compiles programs with hiprtc, keeps their code on disk, and launches them on torch's current stream."""
 
 import ctypes
-import hashlib
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..errors import StartupError
-from ..storage import cache_folder, write_whole
+from ..storage import compiled_once
 from .libraries import bind, checked
 from .program import Argument, Program
 
 OPTIONS = (b"--offload-arch=gfx942", b"-O3", b"-std=c++17")
-
-log = logging.getLogger(__name__)
 
 
 class Runtime:
@@ -48,16 +44,7 @@ class Runtime:
 
     def code(self, program: Program) -> bytes:
         source = program.source()
-        digest = hashlib.sha256(repr((source, OPTIONS, self._compiler)).encode()).hexdigest()
-        file = cache_folder() / "hip" / f"{digest}.hsaco"
-        if file.is_file():
-            return file.read_bytes()
-        code = self._compile(source, program.file)
-        try:
-            write_whole(file, code)
-        except OSError as error:
-            log.warning("A compiled HIP kernel cannot be kept for the next start: %s", error)
-        return code
+        return compiled_once("hip", (source, OPTIONS, self._compiler), lambda: self._compile(source, program.file))
 
     def _compile(self, source: str, name: str) -> bytes:
         hiprtc = self._hiprtc

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import triton
 
+from oneread import storage
 from oneread.platforms import cuda
 
 compiler = pytest.importorskip("oneread.kernels_cuda.compiler")
@@ -27,7 +28,7 @@ def test_every_tile_compiles_to_wgmma_and_tma_with_the_registers_that_it_hands_o
 
 
 def test_a_cubin_is_cached_by_its_source_and_a_fault_is_reported(monkeypatch, tmp_path):
-    monkeypatch.setattr(compiler, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(storage, "cache_folder", lambda: tmp_path)
     source = '#include "value.h"\nextern "C" __global__ void store(int* out) { *out = VALUE; }'
     cubins = [compiler.compiled(source, {"value.h": f"#define VALUE {value}"}, "sm_90a") for value in (1, 2, 1)]
     assert cubins[0] == cubins[2] != cubins[1]
