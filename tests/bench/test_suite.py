@@ -70,7 +70,7 @@ def test_timing_skips_warm_up_and_needs_fewer_slow_calls(monkeypatch):
 
     quick = timing.time_calls(take, iter([1, 1, *(n / 1000 for n in range(1, 21))]))
     assert vars(quick) == {"calls": 20, "p50_ms": 10.5, "p90_ms": 18.1, "max_ms": 20}
-    assert [timing.time_calls(take, repeat(seconds)).calls for seconds in (0.6, 30)] == [9, 3]
+    assert [timing.time_calls(take, repeat(seconds)).calls for seconds in (1.9, 2.1)] == [20, 3]
 
 
 def test_the_ceiling_multiplies_every_weight_once(engine):

@@ -12,6 +12,7 @@ from oneread.engine.decisions.questions import Choice
 from oneread.engine.media.picture import MAX_PATCHES, strip_sizes
 from support.media import data_url, photo, saved
 from support.requests import workload
+from support.serving import metric
 
 
 def ask(client, state, fields=None, **questions):
@@ -65,3 +66,11 @@ def test_a_strip_can_be_padded_and_its_box_is_mapped_back(client, engine):
     beyond = locate(np.eye(128)[[100, 120, 3, 9]], (), coverage=(0.5, 1))["box"]
     assert beyond["top"] < beyond["bottom"] == 1
     assert math.prod(strip_sizes((20_000, 100))[1]) <= MAX_PATCHES * 16**2
+
+
+def test_a_state_of_any_length_is_kept_to_its_last_token(client):
+    state, saved_tokens = "kept" + " fan" * 360, "oneread_state_cache_tokens_saved_total"
+    ask(client, state, first=queues(2))
+    before, response = metric(client, saved_tokens), ask(client, state, second=queues(3))
+    short = ask(client, "fan", second=queues(3))["usage"]["input_tokens"]
+    assert response["usage"]["input_tokens"] - (metric(client, saved_tokens) - before) < short
