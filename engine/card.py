@@ -47,6 +47,7 @@ class Card:
     attention_mode: str
     reads_state_once: bool
     calibrated: bool
+    caveats: tuple[str, ...]
     question_types: tuple[str, ...]
     modalities: tuple[str, ...]
     max_questions: int
@@ -85,8 +86,9 @@ class Card:
             family.attention_mode,
             shares_state(family.attention_mode),
             family.calibrated,
+            family.caveats,
             family.question_types if model.vision else SELECTIONS,
-            ("text", "image", "video") if model.vision else ("text",),
+            ("text", *family.media) if model.vision else ("text",),
             max_questions,
             max_request_tokens,
             family.token_limit(long_context=False),
@@ -114,6 +116,8 @@ class Card:
             log.warning(
                 "%s is a chat model, not a decision model: its probabilities are uncalibrated.", conditions.model
             )
+        for caveat in self.caveats:
+            log.warning("%s", caveat)
         if conditions.dummy_weights:
             log.warning("The weights are random (load format 'dummy'): the answers mean nothing.")
 

@@ -16,12 +16,14 @@ from ..errors import StartupError, check_choice
 from ..kernels_torch.tables import CHUNK
 from ..platforms import DtypeName, KernelsName, PlatformName, Quantization, select_platform
 from .card import Card, announce_runner
+from .decisions.controls import refuse_unsupported
 from .decisions.errors import RequestError
 from .decisions.request import Request
 from .loading import Model
 from .model.checkpoint import Checkpoint
 from .model.weights import LoadFormat
 from .runtime.buckets import LARGEST_SLAB
+from .runtime.forest import Logits
 from .runtime.memory import Room
 from .runtime.scheduler import Scheduler
 from .runtime.state_cache import CacheCounts
@@ -89,9 +91,13 @@ class Engine:
         videos: Sequence[Any] | None = None,
         assets: Mapping[str, Any] | None = None,
         long_context: bool = False,
+        none_check: bool | None = None,
+        allow_none: bool | None = None,
     ) -> Response:
         """A failed question comes back in place of its answer. A bad request raises `RequestError`."""
-        return self.respond(_body(state, questions, images, videos, assets, long_context), folder=Path())
+        body = _body(state, questions, images, videos, assets, long_context)
+        body |= {"none_check": none_check, "allow_none": allow_none}
+        return self.respond(body, folder=Path())
 
     async def system_one_async(
         self,
@@ -102,9 +108,12 @@ class Engine:
         videos: Sequence[Any] | None = None,
         assets: Mapping[str, Any] | None = None,
         long_context: bool = False,
+        none_check: bool | None = None,
+        allow_none: bool | None = None,
     ) -> Response:
         """`system_one`, awaitable. Cancelling it drops the work that has not yet run."""
         body = _body(state, questions, images, videos, assets, long_context)
+        body |= {"none_check": none_check, "allow_none": allow_none}
         return await self.run(await asyncio.to_thread(self.prepare, body, folder=Path()))
 
     def close(self) -> None:
@@ -129,21 +138,27 @@ class Engine:
     def respond(self, body: Mapping[str, Any], strict: bool = False, folder: Path | None = None) -> Response:
         work = self.prepare(body, strict, folder)
         list(self._decoders.map(lambda job: job(), work.prepared.decoding))
-        future = self.scheduler.submit(work.prepared.forest)
-        try:
-            return work.response(future.result())
-        finally:
-            future.cancel()  # after an interrupt, nobody waits for the rest
+        outcome: Work | Response = work
+        while isinstance(outcome, Work):
+            future = self.scheduler.submit(outcome.prepared.forest)
+            try:
+                outcome = self._advance(outcome, future.result())
+            finally:
+                future.cancel()  # after an interrupt, nobody waits for the rest
+        return outcome
 
     def prepare(self, body: Mapping[str, Any], strict: bool = False, folder: Path | None = None) -> Work:
         """Check and tokenise. With `strict`, a failed question raises. Media may be paths only given a `folder`."""
-        request = Request.parse(body, self.card.max_questions, folder).limited_to(self.card.question_types)
+        family = self.model.family
+        request = Request.parse(body, self.card.max_questions, folder, family.grammar)
+        request = request.limited_to(self.card.question_types)
+        refuse_unsupported(request.controls, self.card.name, family.can_think, family.grammar.has_none_option)
         if request.media and self.model.vision is None:
             field = next(field for field in ("assets", "images", "videos") if body.get(field))
             raise RequestError(f"{self.card.name} reads text and JSON only, and the request has {field}", (field,))
         if strict:
             raise_first(request.failures)
-        prepared = self.model.family.prepare(request, self.card.max_request_tokens)
+        prepared = family.prepare(request, self.card.max_request_tokens)
         if strict:
             raise_first(prepared.failures)
         self.room.check(prepared.forest)
@@ -157,10 +172,20 @@ class Engine:
         finally:
             for job in decoding:
                 job.cancel()
-        logits = await asyncio.wrap_future(self.scheduler.submit(work.prepared.forest))
-        if len(logits) > INLINE_READS:
-            return await asyncio.to_thread(work.response, logits)
-        return work.response(logits)
+        outcome: Work | Response = work
+        while isinstance(outcome, Work):
+            logits = await asyncio.wrap_future(self.scheduler.submit(outcome.prepared.forest))
+            if len(logits) > INLINE_READS or outcome.prepared.reserved:  # another round has to be tokenised
+                outcome = await asyncio.to_thread(self._advance, outcome, logits)
+            else:
+                outcome = self._advance(outcome, logits)
+        return outcome
+
+    def _advance(self, work: Work, logits: Logits) -> Work | Response:
+        outcome = work.advance(logits)
+        if isinstance(outcome, Work):
+            self.room.check(outcome.prepared.forest)
+        return outcome
 
 
 def _body(state: Any, questions: Any, images: Any, videos: Any, assets: Any, long_context: bool) -> dict[str, Any]:

@@ -43,10 +43,11 @@ class Model:
 
     @classmethod
     def open(cls, checkpoint: Checkpoint, platform: Platform, load_format: LoadFormat) -> "Model":
+        _check_dense(checkpoint)
         config, dummy = checkpoint.parse(DecoderConfig, "config.json"), load_format == "dummy"
         check_fit(config, platform)
         family = open_family(checkpoint, config)
-        vision = _vision_config(checkpoint, dummy) if family.reads_media else None
+        vision = _vision_config(checkpoint, dummy) if family.media else None
         if vision:
             platform.check_shapes([vision.hidden_size], [vision.padded_head_dim])
             if vision.out_hidden_size != config.hidden_size:
@@ -73,6 +74,11 @@ class Model:
             return Runner(decoder, encoder, platform, max_rows, graphs, cache_bytes, step_rows)
         except torch.OutOfMemoryError as error:
             raise StartupError(f"{self.checkpoint.name} does not fit in the free memory of the GPU") from error
+
+
+def _check_dense(checkpoint: Checkpoint) -> None:
+    if "moe" in str(checkpoint.json("config.json").get("model_type")).split("_"):
+        raise StartupError(f"{checkpoint.name} is a mixture of experts, and only dense models run. Take a dense size.")
 
 
 def _vision_config(checkpoint: Checkpoint, dummy: bool) -> VisionConfig | None:

@@ -23,6 +23,7 @@ class ChoiceQuestion(_Question):
     type: Literal["choice"]
     criteria: dict[str, Content | None] | None = Field(None, min_length=1, max_length=MAX_OPTIONS)
     choices: list[dict[Literal["key", "description"], Any]] | None = Field(None, description="In place of criteria.")
+    allow_none: bool | None = Field(None, description="StartLux only. It overrides the request's.")
 
 
 class NoulQuestion(_Question):
@@ -66,6 +67,9 @@ class State(BaseModel):
     assets: dict[str, Asset] | None = Field(None, description="Each key stands for its asset wherever a text holds it.")
     images: list[Medium] | None = None
     videos: list[Medium] | None = None
+    none_check: bool | None = Field(None, description='StartLux only, and its default: offer "None of the above".')
+    allow_none: bool | None = Field(None, description="StartLux only: if that option wins, the choice is null.")
+    think_mode: Literal["never", "plain"] | None = Field(None, description="Asking for thinking is refused.")
 
 
 class _Call(BaseModel):
@@ -95,9 +99,10 @@ class _Answer(_Exact):
 
 class ChoiceAnswer(_Answer):
     type: Literal["choice"]
-    choice: str
+    choice: str | None
     probabilities: dict[str, Probability]
     confidence: Probability
+    none_probability: Probability | None = None
 
 
 class NoulAnswer(_Answer):

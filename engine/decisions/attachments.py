@@ -14,7 +14,7 @@ MAX_ATTACHMENTS = 1024  # and as many uses of them
 MAX_REFERENCE_BYTES, MAX_ALL_REFERENCES_BYTES = 1024, 65_536
 SEARCH_WINDOW = 65_536  # characters
 
-# In a question's text, an image is its asset's number between two MARKs. No caller's text holds a lone surrogate.
+# In marked text, an image is its asset's number between two MARKs. No caller's text holds a lone surrogate.
 MARK = "\ud800"
 UNQUOTE = "\ud801"  # flanks a JSON string that is nothing but an image
 
@@ -53,10 +53,10 @@ class Attachments:
             self.images.append(self.assets[asset])
             return f"[image {len(self.images)}]"
 
-        state = self._without_leading_media(state)
+        state = self.without_leading_media(state)
         return "" if state is None else self._text(state, numbered)
 
-    def question_text(self, value: Any) -> str:
+    def marked_text(self, value: Any) -> str:
         """Each image stays where the text refers to it. See `pieces`."""
 
         def marked(asset: int, is_whole_string: bool) -> str:
@@ -76,7 +76,7 @@ class Attachments:
         if unused := [asset for asset in self.assets if asset not in used]:
             raise unused[0].error("nothing in the state or the questions refers to this asset")
 
-    def _without_leading_media(self, state: Any) -> Any:
+    def without_leading_media(self, state: Any) -> Any:
         """A state like [image, ..., video, ..., item] is that item, with the media in front of it."""
         items = list(state) if isinstance(state, list | tuple) else [state]
         media = [self._named.get(item) if isinstance(item, str) else None for item in items]

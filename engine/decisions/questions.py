@@ -7,7 +7,7 @@ from typing import Any
 
 from .boxes import Calibration, Coverage, locate
 from .errors import QuestionError, malformed
-from .values import NotText, as_text
+from .values import as_text
 
 MAX_OPTIONS = 255
 MAX_LEVELS = 10
@@ -154,11 +154,8 @@ def parse_question(fields: Any, show: Show) -> Question:
         raise malformed(
             f"unknown field {unknown[0]!r:.80}: a {fields['type']} question takes type, instructions and {detail}"
         )
-    try:
-        instructions = show(fields["instructions"]) if fields.get("instructions") else DEFAULT_INSTRUCTIONS
-        return kind.parse(instructions, fields.get(detail), show)
-    except NotText as error:
-        raise malformed(f"the question is not text or strict JSON: {error}") from error
+    instructions = show(fields["instructions"]) if fields.get("instructions") else DEFAULT_INSTRUCTIONS
+    return kind.parse(instructions, fields.get(detail), show)
 
 
 def softmax(logits: Sequence[float], temperature: float) -> list[float]:

@@ -4,12 +4,24 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .attachments import Attachments, Medium
+from .controls import parse_controls
 from .errors import QuestionError, RequestError, malformed
-from .questions import Box, Question, Track, parse_question
+from .questions import Box, Question, Show, Track, parse_question
 from .values import NotText
+
+
+class Grammar(NamedTuple):
+    """How a family of models reads a state and a question."""
+
+    state: Callable[[Attachments, Any], str]
+    question: Callable[[Any, Show], Question]
+    has_none_option: bool = False
+
+
+STANDARD = Grammar(Attachments.state_text, parse_question)
 
 
 @dataclass(frozen=True)
@@ -41,28 +53,35 @@ class Request:
     questions: dict[str, Question]  # the well-formed ones
     failures: dict[str, QuestionError]  # the rest
     options: Options
+    controls: dict[str, Any]  # those that were sent
 
     @classmethod
-    def parse(cls, fields: Mapping[str, Any], max_questions: int, folder: Path | None = None) -> "Request":
+    def parse(
+        cls, fields: Mapping[str, Any], max_questions: int, folder: Path | None = None, grammar: Grammar = STANDARD
+    ) -> "Request":
         """From the fields of a System One body; unknown ones are ignored. Media may be paths only given a `folder`."""
         sent, media = _sent_questions(fields, max_questions), Attachments(fields, folder)
-        state, questions, failures = _state(fields, media), {}, {}
+        state, questions, failures = _state(fields, media, grammar), {}, {}
         for name, question in sent.items():
             try:
-                questions[name] = parse_question(question, media.question_text)
+                questions[name] = grammar.question(question, media.marked_text)
+            except NotText as error:
+                failures[name] = malformed(f"the question is not text or strict JSON: {error}")
             except QuestionError as error:
                 failures[name] = error
         if not failures:  # a malformed question may be the one that refers to an asset
             media.check_all_used()
         types = {name: _sent_type(question) for name, question in sent.items()}
-        return cls(state, media, types, questions, failures, Options.parse(fields.get("options")))
+        return cls(
+            state, media, types, questions, failures, Options.parse(fields.get("options")), parse_controls(fields)
+        )
 
     def limited_to(self, types: Collection[str]) -> "Request":
-        """Fail the questions of any other type."""
+        """Fail the Box and Track questions, unless their type is among these."""
         refused = {
             name: malformed(f"this model answers {', '.join(types)}, and not {kind}", f"{kind}_unsupported")
             for name, kind in self.types.items()
-            if name in self.questions and kind not in types
+            if kind not in types and isinstance(self.questions.get(name), Box | Track)
         }
         kept = {name: question for name, question in self.questions.items() if name not in refused}
         return replace(self, questions=kept, failures=self.failures | refused)
@@ -96,11 +115,11 @@ def check_question_count(fields: Mapping[str, Any], limit: int) -> None:
         )
 
 
-def _state(fields: Mapping[str, Any], media: Attachments) -> str:
+def _state(fields: Mapping[str, Any], media: Attachments, grammar: Grammar) -> str:
     if "state" not in fields:
         raise RequestError("the request has no state", ("state",))
     try:
-        return media.state_text(fields["state"])
+        return grammar.state(media, fields["state"])
     except NotText as error:
         raise RequestError(f"the state is not text or strict JSON: {error}", ("state",)) from error
 

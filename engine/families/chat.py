@@ -12,37 +12,40 @@ from torch import Tensor
 from ...errors import StartupError
 from ..decisions.errors import QuestionError
 from ..decisions.questions import MAX_OPTIONS, Noul, Selection
-from ..decisions.request import Request
+from ..decisions.request import STANDARD, Request
 from ..model.checkpoint import Checkpoint
 from ..model.config import DecoderConfig, Shape
 from ..model.weights import Weights
-from .family import SELECTIONS
+from .chat_template import load_template
+from .family import SELECTIONS, head_of
 from .passage import Passage
 from .prepared import AttentionMode, Prepared
 from .prompt import Prompt, Query
 from .tokenizer import PromptTokenizer
 
 NOUL_WORDS = ("No", "Yes")  # a noul's option codes. Listed as A and B, its options draw "No" whatever the state.
-MESSAGE = "\x00message\x00"  # stands for the user's message while the template is rendered
 
 
 class Chat:
     name = "chat"
     calibrated = False
-    reads_media = False
+    media: tuple[str, ...] = ()
+    grammar = STANDARD
+    can_think = False
+    caveats: tuple[str, ...] = ()
     question_types = SELECTIONS
     attention_mode: AttentionMode = "causal"
 
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig) -> None:
         self.config = config
-        tokenizer, opening, closing = _load_template(checkpoint)
+        tokenizer, opening, closing = load_template(checkpoint)
         codes = dict(islice(_one_token_codes(tokenizer), MAX_OPTIONS))
         # The readout's rows are the noul words, then the codes.
         self.token_ids = [tokenizer.template(f" {word}", after="Answer:")[0] for word in NOUL_WORDS] + [*codes.values()]
         if len(set(self.token_ids)) < len(self.token_ids):
             raise StartupError(f"the tokenizer of {checkpoint.name} has no tokens of their own for ' No' and ' Yes'")
         self.prompt = Prompt(tokenizer, opening, closing + "Answer:", list(codes))
-        self.head = "embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight"
+        self.head = head_of(config)
 
     def token_limit(self, long_context: bool) -> int:
         return self.config.max_position_embeddings
@@ -80,26 +83,3 @@ def _one_token_codes(tokenizer: PromptTokenizer) -> Iterator[tuple[str, int]]:
             ids = tokenizer.template(f" {code}", after="Answer:")
             if len(ids) == 1:
                 yield code, ids[0]
-
-
-def _load_template(checkpoint: Checkpoint) -> tuple[PromptTokenizer, str, str]:
-    """The tokenizer, and the template's text before and after a user's message. Jinja runs once, in its sandbox."""
-    from transformers import AutoTokenizer  # slow to import, and no other family needs it
-
-    checkpoint.path("tokenizer.json")
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        rendered = tokenizer.apply_chat_template(
-            [{"role": "user", "content": MESSAGE}],
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=False,
-            strftime_now=lambda _: "",  # a prompt that held today's date would change the answers daily
-        )
-        opening, closing = str(rendered).split(MESSAGE)
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise StartupError(
-            f"{checkpoint.name} has no decision_config.json, and no tokenizer with a usable chat template: {cause}"
-        ) from error
-    return PromptTokenizer(tokenizer.backend_tokenizer), opening, closing

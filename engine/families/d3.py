@@ -8,7 +8,7 @@ from torch import Tensor
 from ...errors import StartupError
 from ..decisions.errors import QuestionError
 from ..decisions.questions import Box, Noul, Selection, Track
-from ..decisions.request import Request
+from ..decisions.request import STANDARD, Request
 from ..model.checkpoint import Checkpoint
 from ..model.config import DecoderConfig, Shape
 from ..model.weights import READOUT, Weights
@@ -32,7 +32,10 @@ WORDS = (
 class D3:
     name = "d3"
     calibrated = True
-    reads_media = True
+    media: tuple[str, ...] = ("image", "video")
+    grammar = STANDARD
+    can_think = False
+    caveats: tuple[str, ...] = ()
 
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig) -> None:
         self.config, self.settings = config, checkpoint.parse(DecisionConfig, "decision_config.json")

@@ -4,8 +4,8 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
-from ..decisions.request import Request
-from ..model.config import Shape
+from ..decisions.request import Grammar, Request
+from ..model.config import DecoderConfig, Shape
 from ..model.weights import Weights
 from .prepared import AttentionMode, Prepared
 
@@ -17,8 +17,11 @@ class Family(Protocol):
     name: str
     attention_mode: AttentionMode
     calibrated: bool  # trained so that its probabilities mean what they say
-    reads_media: bool  # if the checkpoint has a vision tower
+    media: tuple[str, ...]  # "image" and "video": those it reads, if the checkpoint has a vision tower
     question_types: tuple[QuestionType, ...]
+    grammar: Grammar
+    can_think: bool  # the model, that is. The engine runs no thoughts.
+    caveats: tuple[str, ...]  # where its answers fall short of the model's own, for start-up and /v1/models
 
     def token_limit(self, long_context: bool) -> int:
         """The longest prompt of one question."""
@@ -31,3 +34,8 @@ class Family(Protocol):
 
     def prepare(self, request: Request, budget: int) -> Prepared:
         """Refuses a request that needs more than `budget` tokens in all. It decodes no media."""
+
+
+def head_of(config: DecoderConfig) -> str:
+    """The tensor that gives the next token's logits."""
+    return "embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight"

@@ -6,7 +6,7 @@ Each of the caller's texts is tokenised once. That gives the whole prompt's toke
 at a control token or at the end of one of our own words, where no tokenizer merges across.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -77,7 +77,8 @@ class Prompt:
         check_characters(len(head) + sum(len(text) for query in queries.values() for text in query.texts))
         if count := self.tokenizer.far_over(head, limit):
             return {name: too_long(count, limit, exact=False) for name in queries}
-        outcomes: dict[str, list[Row] | QuestionError] = {**self._far_too_long(queries, limit, budget)}
+        texts = ((name, "".join(query.texts)) for name, query in queries.items())
+        outcomes: dict[str, list[Row] | QuestionError] = {**far_too_long(self.tokenizer, texts, limit, budget)}
         queries = {name: query for name, query in queries.items() if name not in outcomes}
         # A token that straddles the end of the state opens every question's block.
         state_ids, bridge = self.tokenizer.split(head.removeprefix(word), "\n\nQuestion", after=word)
@@ -94,26 +95,28 @@ class Prompt:
             for image, text in zip(query.images, self.tokenizer.texts(query.texts[1:]), strict=True):
                 parts += [*image.parts, text]
             rows = [Row(state_block(media), Passage((*parts, ids)), reads) for media, ids, reads in query.endings]
-            outcomes[name] = _within(limit, rows)
+            outcomes[name] = within(limit, rows)
         return outcomes
 
-    def _far_too_long(self, queries: Mapping[str, Query], limit: int, budget: int) -> dict[str, QuestionError]:
-        """Find the hopeless texts while tokenising as little as can be."""
-        failures, others, counted = {}, [], 0
-        for name, query in queries.items():
-            text = "".join(query.texts)
-            if count := self.tokenizer.far_over(text, limit):
-                failures[name], counted = too_long(count, limit, exact=False), counted + count
-            else:
-                others.append(text)
-            if counted > budget:
-                raise too_much_work(counted, budget, exact=False)
-        if count := self.tokenizer.far_over("".join(others), budget):
-            raise too_much_work(count, budget, exact=False)
-        return failures
+
+def far_too_long(
+    tokenizer: PromptTokenizer, texts: Iterable[tuple[str, str]], limit: int, budget: int
+) -> dict[str, QuestionError]:
+    """Find the hopeless texts, each under its question's name, while tokenising as little as can be."""
+    failures, others, counted = {}, [], 0
+    for name, text in texts:
+        if count := tokenizer.far_over(text, limit):
+            failures[name], counted = too_long(count, limit, exact=False), counted + count
+        else:
+            others.append(text)
+        if counted > budget:
+            raise too_much_work(counted, budget, exact=False)
+    if count := tokenizer.far_over("".join(others), budget):
+        raise too_much_work(count, budget, exact=False)
+    return failures
 
 
-def _within(limit: int, rows: list[Row]) -> list[Row] | QuestionError:
+def within(limit: int, rows: list[Row]) -> list[Row] | QuestionError:
     for state, question, _ in rows:
         if state.tokens + question.tokens > limit:
             media_tokens = state.media_tokens + question.media_tokens

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from ...engine.decisions.controls import sent_controls
 from ...engine.decisions.errors import RequestError
 from ...engine.decisions.values import NotText, as_text
 from ...engine.work import Response
@@ -129,7 +130,7 @@ def decisions(fields: dict[str, Any]) -> Call:
         return {"model": response["model"], "answers": answers, "usage": usage}
 
     body = {"state": state, "questions": questions, "assets": assets, "options": fields.get("options")}
-    return Call({(): body}, reply)
+    return Call({(): body | sent_controls(fields)}, reply)
 
 
 def _state(items: str | list[Message | ToolCall | ToolOutput], assets: dict[str, Any]) -> Any:
@@ -193,14 +194,16 @@ def _question(index: int, question: Question, assets: dict[str, Any]) -> dict[st
 
 
 def _answer(question: Question, answer: dict[str, Any]) -> dict[str, Any]:
-    head, p = {"type": question.type, "name": question.name}, list(answer.get("probabilities", {}).values())
+    head, p = {"type": question.type, "name": question.name}, answer.get("probabilities", {})
     match question:
         case Predicate():
             return head | {"probability": answer["noul"]}
         case Score():
-            listed = [{"value": i, "label": each.label, "probability": p[i]} for i, each in enumerate(question.levels)]
+            levels = enumerate(question.levels)
+            listed = [{"value": i, "label": each.label, "probability": p[str(i)]} for i, each in levels]
             return head | {"score": answer["score"], "confidence": answer["confidence"], "probabilities": listed}
         case Choice():
-            listed = [{"value": each.value, "probability": p[i]} for i, each in enumerate(question.choices)]
-            choice = question.choices[question.keys.index(answer["choice"])].value
+            values = {key: each.value for key, each in zip(question.keys, question.choices, strict=True)}
+            listed = [{"value": value, "probability": p[key]} for key, value in values.items()]
+            choice = None if answer["choice"] is None else values[answer["choice"]]
             return head | {"choice": choice, "confidence": answer["confidence"], "probabilities": listed}

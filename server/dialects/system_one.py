@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ...engine.decisions.controls import sent_controls
 from ...engine.decisions.errors import Location, RequestError, malformed
 from ...engine.decisions.request import check_question_count
 from ...engine.work import Response
@@ -77,7 +78,7 @@ def _plain_bodies(sent: dict[Location, Any], body: Body, max_questions: int) -> 
         with inside(location):
             check_question_count(fields, max_questions)  # before each is translated
             shared = {"options": body.fields.get("options"), "assets": body.parts.claim(fields.get("assets"))}
-            bodies[location] = plain(fields | shared)
+            bodies[location] = plain(fields | sent_controls(body.fields) | sent_controls(fields) | shared)
     body.parts.check_all_claimed()
     return bodies
 

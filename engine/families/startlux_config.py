@@ -1,0 +1,55 @@
+"""A StartLux checkpoint's decision_config.json, and which of the three kinds it is."""
+
+from collections.abc import Sequence
+from operator import add
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, FiniteFloat
+
+from ...errors import StartupError
+from ..decisions.knockout import LETTERS, KnockOut
+from ..decisions.questions import softmax
+from ..model.checkpoint import Checkpoint
+from .d3_config import Temperature
+
+Kind = Literal["v1", "autothink", "instant"]
+PromptAttention = Literal["causal", "bidirectional"]
+
+
+class _Attention(BaseModel, frozen=True):
+    jev_prompt_attention: PromptAttention = "causal"
+
+
+class StartLuxConfig(BaseModel, frozen=True):
+    temperature_by_type: dict[Literal["choice", "noul", "score"], Temperature]
+    letter_token_ids: tuple[int, ...] | None = None
+    letter_bias: tuple[FiniteFloat, ...] = Field((0.0,) * LETTERS, min_length=LETTERS, max_length=LETTERS)
+    max_options_per_pass: Literal[26] = 26
+    wide_choice: KnockOut | None = None
+    format: str | None = None
+    prompt_attention: PromptAttention | None = None
+    auto_think: dict[str, Any] | None = None
+
+    def probabilities(self, logits: Sequence[float], type_: Literal["choice", "noul", "score"]) -> list[float]:
+        return softmax(list(map(add, logits, self.letter_bias)), self.temperature_by_type.get(type_, 1.0))
+
+    def kind(self, checkpoint: Checkpoint) -> Kind:
+        """Read causally, an Instant model gives wrong answers and no error. So any doubt refuses the checkpoint."""
+        attention = checkpoint.parse(_Attention, "config.json").jev_prompt_attention
+        if self.prompt_attention not in (None, attention):
+            raise StartupError(
+                f"the prompt attention of {checkpoint.name} is {attention} by config.json, and "
+                f"{self.prompt_attention} by decision_config.json"
+            )
+        has_auto_think = "auto_think" in self.model_fields_set
+        if attention == "causal":
+            return "v1" if self.format == "StartLux-Decision-v1" and not has_auto_think else "autothink"
+        if has_auto_think:
+            raise StartupError(f"{checkpoint.name} is bidirectional and cannot think, yet it has auto_think settings")
+        return "instant"
+
+
+def is_startlux(checkpoint: Checkpoint) -> bool:
+    settings = checkpoint.json("decision_config.json") if checkpoint.has("decision_config.json") else {}
+    marked = "temperature_by_type" in settings or "letter_token_ids" in settings
+    return marked or "jev_prompt_attention" in checkpoint.json("config.json")
