@@ -83,6 +83,8 @@ class Request:
             for name, kind in self.types.items()
             if kind not in types and isinstance(self.questions.get(name), Box | Track)
         }
+        if not refused:
+            return self
         kept = {name: question for name, question in self.questions.items() if name not in refused}
         return replace(self, questions=kept, failures=self.failures | refused)
 

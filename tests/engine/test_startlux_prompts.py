@@ -79,6 +79,10 @@ def ids(text):
     return list(map(int, text.split()))
 
 
+def test_a_causal_checkpoint_that_names_no_format_is_autothink(family, folder):
+    assert family.settings.kind(Checkpoint.open(folder, None)) == "autothink"
+
+
 def test_the_golden_ids(family, tokenizer):
     prepared = prepare(family, STATE, TEAM, URGENT, SEVERITY, none_check=False)
     assert prepared.forest[0].tokens.tolist() == ids(SYSTEM_AND_EVIDENCE)
