@@ -115,7 +115,7 @@ class _Run:
                 requests, counts, row = workload.requests(), list[_Count](), self.recorder.row(workload.name)
                 self._ask(next(requests))
                 launches = trace(partial(self._count, counts, next(requests)))
-                row.profile = charge(launches, counts[0].computed)
+                row.profile = charge(launches, self._counted(counts[0])[1])
                 self.recorder.save(f"{workload.name}, profile: {row.profile.model_dump(exclude={'kernels'})}")
 
     def time_projections(self) -> None:
@@ -137,7 +137,8 @@ class _Run:
     def _time_latency(self, workload: Workload) -> None:
         row, counts = self.recorder.row(workload.name), list[_Count]()
         timing = time_calls(partial(self._count, counts), workload.requests())
-        row.tokens, row.computed_tokens = (round(fmean(each)) for each in zip(*counts[-timing.calls :], strict=True))
+        counted = map(self._counted, counts[-timing.calls :])
+        row.tokens, row.computed_tokens = (round(fmean(each)) for each in zip(*counted, strict=True))
         row.warm = row.computed_tokens < row.tokens
         if self.engine.platform.is_gpu:  # the most so far
             row.peak_memory_gib = _gib(torch.cuda.max_memory_reserved())
@@ -162,22 +163,27 @@ class _Run:
 
     def _count(self, counts: list["_Count"], request: dict[str, Any]) -> None:
         saved = self._saved()
-        tokens = self._ask(request)["usage"]["input_tokens"]
-        counts.append(_Count(tokens, tokens - (self._saved() - saved)))
+        self._ask(request)
+        counts.append(_Count(request, self._saved() - saved))
+
+    def _counted(self, count: "_Count") -> tuple[int, int]:
+        """A request's tokens, and those that were computed. Its `usage` may count a shared state again and again."""
+        tokens = self.engine.prepare(as_body(count.request), strict=True).prepared.tokens
+        return tokens, tokens - count.saved
 
     def _saved(self) -> int:
         return self.engine.cache_counts.tokens_saved
 
     def _tokens(self, workload: Workload) -> int:
-        return self.engine.prepare(as_body(next(workload.requests())), strict=True).prepared.tokens
+        return self._counted(_Count(next(workload.requests()), saved=0))[0]
 
     def _with_baselines(self) -> list[Workload]:
         return [workload for workload in self.workloads if workload.is_plain and workload.state != "cached"]
 
 
 class _Count(NamedTuple):
-    tokens: int
-    computed: int
+    request: dict[str, Any]
+    saved: int  # tokens, by the state cache
 
 
 def _gib(size: int | None) -> float | None:

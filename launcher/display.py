@@ -36,7 +36,9 @@ def _summary(answer: Mapping[str, Any]) -> tuple[str, str]:
         )
     ranked = sorted(answer["probabilities"].items(), key=lambda option: -option[1])[:SHOWN_OPTIONS]
     if answer["type"] == "choice":
-        return answer["choice"], ", ".join(f"{key} {p:.2f}" for key, p in ranked)
+        return "None of the above" if answer["choice"] is None else answer["choice"], ", ".join(
+            f"{key} {p:.2f}" for key, p in ranked
+        )
     verdict = f"{answer['score']:.2f} of {len(answer['legend']) - 1}"
     return verdict, ", ".join(f"{answer['legend'][level]} {p:.2f}" for level, p in ranked)
 

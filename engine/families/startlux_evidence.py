@@ -10,7 +10,7 @@ from ..decisions.attachments import MARK, Medium
 from ..decisions.errors import RequestError
 from ..decisions.request import Request
 from ..media.images import Still
-from ..media.picture import Picture, _fitted
+from ..media.picture import Picture, fitted
 
 IMAGE_MARK = "<image>"
 IMAGE_PIXELS = (65_536, 1_048_576)  # least and most, once resized
@@ -22,7 +22,7 @@ class Exhibit:
 
     def __init__(self, medium: Medium) -> None:
         self._still = Still(medium)
-        self.picture = Picture(_fitted(self._still.size, *IMAGE_PIXELS))
+        self.picture = Picture(fitted(self._still.size, *IMAGE_PIXELS))
 
     def decode(self) -> None:
         """With Pillow's filter, as in StartLux's own server. The one that d3 takes rounds differently."""

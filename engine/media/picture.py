@@ -47,7 +47,7 @@ class Picture:
 
 
 def image_size(source: Size) -> Size:
-    return _fitted(source, *IMAGE_PIXELS)
+    return fitted(source, *IMAGE_PIXELS)
 
 
 def strip_sizes(source: Size) -> tuple[Size, Size]:
@@ -65,10 +65,10 @@ def frame_size(source: Size, frames: int) -> Size:
     if min(source) < CELL:
         scale = CELL / min(source)
         height, width = int(height * scale), int(width * scale)
-    return _fitted((height, width), MIN_CLIP_PIXELS / frames, MAX_FRAME_PIXELS)
+    return fitted((height, width), MIN_CLIP_PIXELS / frames, MAX_FRAME_PIXELS)
 
 
-def _fitted(source: Size, least: float, most: int) -> Size:
+def fitted(source: Size, least: float, most: int) -> Size:
     """Whole cells, in about the source's proportions, with an area between the bounds."""
     height, width = (CELL * round(side / CELL) for side in source)
     if height * width > most:

@@ -75,7 +75,7 @@ function details(answer) {
       return [answer.noul > 0.5 ? "yes" : "no", [bar("yes", answer.noul), bar("no", 1 - answer.noul)]];
     case "choice":
       options.sort((a, b) => b[1] - a[1]);
-      return [answer.choice, options.slice(0, SHOWN_OPTIONS).map(([key, p]) => bar(key, p))];
+      return [answer.choice ?? "None of the above", options.slice(0, SHOWN_OPTIONS).map(([key, p]) => bar(key, p))];
     case "score": {
       const bars = options.map(([level, p]) => bar(asText(answer.legend[level]), p));
       return [`${answer.score.toFixed(2)} of ${options.length - 1}`, bars];
