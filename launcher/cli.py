@@ -14,9 +14,12 @@ from ..engine.decisions.errors import RequestError
 from ..engine.engine import Engine
 from ..errors import StartupError
 from ..server import serving
+from ..server.local import one_engine
+from ..server.replicas.deploying import replicas
 from ..server.settings import Settings
 from . import benching, checking, tuning
 from .asking import ask_many, ask_one, extension
+from .devices import choose_devices
 from .file_flags import input_file, output_file
 from .flags import EngineFlags, with_engine_flags
 from .foreign_flags import without_foreign_flags
@@ -53,6 +56,11 @@ def serve(
     shutdown_grace_seconds: Annotated[
         int, _server_flag("How long SIGTERM waits for the requests in hand.", min=0)
     ] = Settings.shutdown_grace_seconds,
+    data_parallel_size: Annotated[
+        int | None, _server_flag("Replicas, with one GPU each.", "--data-parallel-size", "-dp", min=1)
+    ] = None,
+    device_ids: Annotated[str | None, _server_flag("A GPU for each replica, as in 0,1.")] = None,
+    ray_address: Annotated[str | None, _server_flag("Run the replicas on this Ray cluster: HOST:PORT or auto.")] = None,
     log_level: Annotated[LogLevel, _server_flag("debug logs a line for each request.")] = "info",
     verbose: Annotated[bool, _server_flag("--log-level debug.", "-v")] = False,
 ) -> None:
@@ -62,7 +70,13 @@ def serve(
         raise typer.BadParameter("a key may not be blank", param_hint="--api-key")
     logging.getLogger("oneread").setLevel("DEBUG" if verbose else log_level.upper())
     limits = max_queue, max_queued_tokens, max_request_bytes, forward_timeout_seconds, shutdown_grace_seconds
-    serving.serve(partial(_start_checked, flags), host, port, Settings(keys, served_model_name, *limits))
+    settings, start = Settings(keys, served_model_name, *limits), partial(_start_checked, flags)
+    count = choose_devices(data_parallel_size, device_ids, ray_address)
+    if count == 1 and ray_address is None:
+        serving.serve(one_engine(start, settings), host, port, settings)
+    else:
+        fleet = replicas(start, settings, count, ray_address, flags.platform, flags.deterministic)
+        serving.serve(fleet, host, port, settings)
 
 
 def _start_checked(flags: EngineFlags) -> Engine:

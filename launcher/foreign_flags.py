@@ -13,7 +13,7 @@ class Foreign(NamedTuple):
     names: tuple[str, ...]
     takes_value: bool
     reason: str
-    harmless: bool | tuple[str, ...] = True  # or the values for which it is
+    harmless: bool = True
 
 
 CONTAINER_FLAGS = ("--image", "--image-pull-policy", "--container-runtime", "--restart-policy", "--target")
@@ -23,11 +23,9 @@ FOREIGN = (
     Foreign(("--batch-window-ms",), True, "a pass takes whatever is queued, and never waits for more"),
     Foreign(("--enable-shared-context", "--no-enable-shared-context"), False, "the state is shared wherever it can be"),
     Foreign(("--startup-timeout",), True, "start-up has no time limit; /health says when it is over"),
-    Foreign(CONTAINER_FLAGS, True, "oneread runs as one process, with no container"),
+    Foreign(CONTAINER_FLAGS, True, "oneread starts no container"),
     Foreign(("--minimal", "--dashboard", "--observability"), False, "the playground is at /, and metrics at /metrics"),
     Foreign(("--config",), True, "oneread reads no configuration file, only flags", harmless=False),
-    Foreign(("-dp", "--data-parallel-size"), True, "a server uses one GPU; start one for each", harmless=("1",)),
-    Foreign(("--device-ids",), True, "a server uses the first GPU that CUDA_VISIBLE_DEVICES shows", harmless=("0",)),
 )
 
 
@@ -41,7 +39,7 @@ def without_foreign_flags(arguments: Sequence[str]) -> list[str]:
             continue
         if flag.takes_value and not equals:
             value = next(remaining, "")
-        if not (flag.harmless if isinstance(flag.harmless, bool) else value in flag.harmless):
+        if not flag.harmless:
             raise StartupError(f"{name} {value} is not supported: {flag.reason}")
         log.warning("%s has no effect: %s.", name, flag.reason)
     return kept

@@ -100,8 +100,8 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/systemone/models")
     async def list_models(_: Request) -> Response:
         """The model under each of its names: in `models` for System One clients, and in `data` for OpenAI's."""
-        engine = service.engine
-        models = listing(engine.card, service.names(engine), service.started)
+        card = service.backend.card
+        models = listing(card, service.names(card), service.started)
         return json_reply(models | {"x_requires_key": bool(service.settings.api_keys)})
 
     @app.get("/health")

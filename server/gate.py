@@ -45,9 +45,8 @@ class Gate:
             asyncio.get_running_loop().call_soon(self._starts.release)
         try:
             await (self.app if self._admits(scope) else _challenge(scope))(scope, receive, send_with_id)
-        except Exception as error:  # its message might quote a caller's text, so only its type and place are logged
-            frames = "".join(traceback.format_tb(error.__traceback__))
-            log.error("%s failed with %s\n%s", request_id, type(error).__name__, frames)
+        except Exception as error:
+            log.error("%s failed with %s", request_id, describe_fault(error))
             if not status:
                 fault = RequestError(f"the server failed; its log has more under {request_id}", code="internal_error")
                 await refusal(fault)(scope, receive, send_with_id)
@@ -60,6 +59,11 @@ class Gate:
             return True
         offered = hashlib.sha256(_offered_key(Headers(scope=scope).get("authorization", ""))).digest()
         return sum(hmac.compare_digest(offered, digest) for digest in self._digests) > 0
+
+
+def describe_fault(error: Exception) -> str:
+    """Its type and place. Its message might quote a caller's text."""
+    return "\n".join([type(error).__name__, "".join(traceback.format_tb(error.__traceback__))])
 
 
 def _offered_key(authorization: str) -> bytes:

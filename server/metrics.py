@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from ..engine.engine import Engine
+from .backend import Backend
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
@@ -23,21 +23,23 @@ class Metrics:
         self.questions = Counter("oneread_questions", "Questions answered.", registry=registry)
         self.queued = Gauge("oneread_queued", "Work admitted and not yet answered.", ["unit"], registry=registry)
         self.ready = Gauge("oneread_ready", "1 while /health says ready.", registry=registry)
+        self.engines = Gauge("oneread_replicas_ready", "Engines that can answer.", registry=registry)
         self.model = Gauge("oneread_model_info", "The model being served.", ["model", "fingerprint"], registry=registry)
 
-    def watch(self, engine: Engine) -> None:
-        self.model.labels(engine.card.name, engine.card.conditions.fingerprint).set(1)
-        self.registry.register(_StateCache(engine))
+    def watch(self, backend: Backend) -> None:
+        self.model.labels(backend.card.name, backend.card.conditions.fingerprint).set(1)
+        self.engines.set_function(lambda: backend.statuses.count("ready"))
+        self.registry.register(_StateCache(backend))
 
 
 class _StateCache(Collector):
-    """The engine keeps these totals itself."""
+    """The engines keep these totals themselves."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
 
     def collect(self) -> Iterator[CounterMetricFamily]:
-        counts = self._engine.cache_counts
+        counts = self._backend.cache_counts
         yield CounterMetricFamily("oneread_state_cache_hits", "States that were not read again.", counts.hits)
         yield CounterMetricFamily("oneread_state_cache_misses", "States that were read.", counts.misses)
         yield CounterMetricFamily("oneread_state_cache_tokens_saved", "Tokens that hits spared.", counts.tokens_saved)

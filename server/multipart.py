@@ -11,7 +11,7 @@ from ..engine.decisions.errors import RequestError
 
 class Parts:
     def __init__(self, contents: dict[str, bytes]) -> None:
-        self._unclaimed = contents
+        self.unclaimed = contents
 
     def claim(self, assets: Any) -> Any:
         """The assets, with its bytes in each one that names a part."""
@@ -20,15 +20,15 @@ class Parts:
         filled = dict(assets)
         for reference, asset in assets.items():
             if isinstance(asset, dict) and (name := asset.get("part")) is not None:
-                if not isinstance(name, str) or name not in self._unclaimed:
+                if not isinstance(name, str) or name not in self.unclaimed:
                     problem = f"the body has no part {name!r:.80}, or another asset has claimed it"
                     raise RequestError(problem, ("assets", reference))
-                filled[reference] = asset | {"data": self._unclaimed.pop(name)}
+                filled[reference] = asset | {"data": self.unclaimed.pop(name)}
         return filled
 
     def check_all_claimed(self) -> None:
-        if self._unclaimed:
-            raise RequestError(f"no asset claims the part {next(iter(self._unclaimed))!r:.80}", ("assets",))
+        if self.unclaimed:
+            raise RequestError(f"no asset claims the part {next(iter(self.unclaimed))!r:.80}", ("assets",))
 
 
 def split_parts(data: bytes, content_type: str) -> tuple[bytes, Parts]:

@@ -5,14 +5,16 @@ import logging
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import uvicorn
 
 from ..engine.engine import Engine
 from ..errors import StartupError
 from .app import create_app
+from .backend import Backend
+from .local import Local
 from .service import Service
 from .settings import Settings
 
@@ -22,16 +24,15 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 log = logging.getLogger(__name__)
 
 
-def serve(start: Callable[[], Engine], host: str, port: int, settings: Settings) -> None:
+def serve(starting: AbstractContextManager[Backend], host: str, port: int, settings: Settings) -> None:
     """Until SIGINT or SIGTERM. The health routes answer while the model loads."""
     service = Service(settings)
-    with ExitStack() as engines, listening(service, host, port) as (address, port):  # the engine closes last
+    with ExitStack() as engines, listening(service, host, port) as (address, port):  # the engines close last
         if not ipaddress.ip_address(address).is_loopback and not settings.api_keys:
             log.warning("Anyone who can reach %s can use this server. Pass --api-key to require a key.", host)
-        engine = engines.enter_context(start())
-        _first_decision(engine)
+        backend = engines.enter_context(starting)
         with _stop_signal() as stop:
-            service.attach(engine)
+            service.attach(backend)
             log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
             while not stop.wait(0.2):  # a signal that reaches another thread does not end an endless wait
                 pass
@@ -42,7 +43,7 @@ def serve(start: Callable[[], Engine], host: str, port: int, settings: Settings)
 def serving_in_background(engine: Engine, settings: Settings | None = None) -> Iterator[int]:
     """Serve on a free loopback port, and yield its number."""
     service = Service(settings or Settings())
-    service.attach(engine)
+    service.attach(Local(engine, service.settings))
     with listening(service, "127.0.0.1", 0) as (_, port):
         yield port
 
@@ -80,13 +81,6 @@ def _bound(host: str, port: int) -> socket.socket:
         raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listener
-
-
-def _first_decision(engine: Engine) -> None:
-    """Weights that give no finite answer should stop the server, and not fail its every caller."""
-    answer = engine.system_one(state="The server has started.", questions={"q": {"type": "noul"}})["answers"]["q"]
-    if answer.get("error") == "invalid_model_output":
-        raise StartupError(f"{engine.card.name} gives non-finite scores on this device. Its weights may be damaged.")
 
 
 @contextmanager

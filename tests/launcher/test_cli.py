@@ -81,12 +81,11 @@ def test_serve_answers_once_it_says_so_and_stops_on_a_signal(tiny, stop):
 
 
 def test_each_of_vllm_srs_flags_is_taken_or_explained(caplog):
-    arguments = "serve m -e --max-num-seqs 8 --platform rocm --batch-window-ms=2 -dp 1 --revision r".split()
+    arguments = "serve m -e --max-num-seqs 8 --platform rocm --batch-window-ms=2 --revision r".split()
     assert without_foreign_flags(arguments) == "serve m --platform rocm --revision r".split()
-    assert caplog.text.count("has no effect") == 4
-    for refused in (["-dp", "2"], ["--device-ids=0,1"], ["--config", "a.yaml"]):
-        with pytest.raises(StartupError, match="is not supported: "):
-            without_foreign_flags(refused)
+    assert caplog.text.count("has no effect") == 3
+    with pytest.raises(StartupError, match="is not supported: "):
+        without_foreign_flags(["--config", "a.yaml"])
 
 
 def test_the_table_shows_a_callers_text_literally(engine):

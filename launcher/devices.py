@@ -1,0 +1,44 @@
+"""Which of this machine's GPUs a server uses."""
+
+import os
+import re
+
+from typer import BadParameter
+
+# torch obeys the first that is set. Ray reads only one of them, so they must agree.
+VISIBLE = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
+
+def choose_devices(replicas: int | None, device_ids: str | None, ray_address: str | None) -> int:
+    """Hide every other GPU, which works only before torch first uses one. Returns the number of replicas."""
+    shown = next((os.environ[name] for name in VISIBLE if name in os.environ), None)
+    if device_ids is not None:
+        if ray_address is not None:
+            raise BadParameter("with --ray-address, the cluster chooses the GPUs", param_hint="--device-ids")
+        chosen = _among(shown, _parsed(device_ids))
+        if replicas not in (None, len(chosen)):
+            raise BadParameter(f"-dp is {replicas}, and it names {len(chosen)}", param_hint="--device-ids")
+        replicas, shown = len(chosen), ",".join(chosen)
+    if shown is not None:
+        os.environ.update(dict.fromkeys(VISIBLE, shown))
+    return replicas or 1
+
+
+def _parsed(text: str) -> list[int]:
+    if not re.fullmatch(r" *[0-9]{1,4} *(, *[0-9]{1,4} *)*", text):
+        raise BadParameter(f"{text!r:.80} is not a list of numbers like 0,1", param_hint="--device-ids")
+    ids = list(map(int, text.split(",")))
+    if len(set(ids)) < len(ids):
+        raise BadParameter("it names a GPU twice", param_hint="--device-ids")
+    return ids
+
+
+def _among(shown: str | None, ids: list[int]) -> list[str]:
+    """Ids count the GPUs that this process was given, so that they cannot reach another's."""
+    if shown is None:
+        return list(map(str, ids))
+    given = [name.strip() for name in shown.split(",") if name.strip()]
+    if max(ids) >= len(given):
+        problem = f"there is no GPU {max(ids)}: the environment shows {len(given)}, counted from 0"
+        raise BadParameter(problem, param_hint="--device-ids")
+    return [given[index] for index in ids]

@@ -1,0 +1,79 @@
+"""The backend for an engine in this process."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..engine.engine import Engine
+from ..engine.runtime.state_cache import CacheCounts
+from ..engine.work import Work
+from ..errors import StartupError
+from .admission import Quota
+from .backend import Clock, Order, Outcome
+from .dialects.call import Call, inside
+from .preparing import Preparer
+from .settings import Settings
+
+
+class Local:
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self.card, self._engine, self._longest_step = engine.card, engine, settings.forward_timeout_seconds
+        self._preparer, self._tokens = Preparer(), Quota("tokens", settings.max_queued_tokens)
+
+    @property
+    def status(self) -> str:
+        if self._engine.scheduler.device_lost:
+            return "failed"
+        return "stalled" if self._engine.scheduler.step_seconds > self._longest_step else "ready"
+
+    @property
+    def statuses(self) -> list[str]:
+        return [self.status]
+
+    @property
+    def cache_counts(self) -> CacheCounts:
+        return self._engine.cache_counts
+
+    @property
+    def queued_tokens(self) -> int:
+        return self._tokens.held
+
+    async def answer(self, order: Order, clock: Clock) -> Outcome:
+        call, works = await self._preparer.prepare(self._engine, order.body, order.dialect)
+        tokens = sum(work.prepared.tokens for work in works)
+        clock.mark("tokenize")
+        if order.count_only:
+            longest = max(work.prepared.longest_prompt for work in works)
+            content = {"model": order.model, "input_tokens": tokens, "longest_prompt_tokens": longest}
+        else:
+            with self._tokens.hold(tokens):
+                responses = await self._run(call, works, order.model)
+            clock.mark("forward")
+            content = call.reply(responses)
+        return Outcome(content, self.card, tokens, sum(len(work.prepared.leaves) for work in works), (call, works))
+
+    async def _run(self, call: Call, works: list[Work], model: str) -> list[dict[str, Any]]:
+        responses, others = [], [asyncio.ensure_future(self._engine.run(work)) for work in works[1:]]
+        try:
+            for location, running in zip(call.bodies, [self._engine.run(works[0]), *others], strict=True):
+                with inside(location):
+                    responses.append(await running | {"model": model})
+        finally:
+            for task in others:
+                task.cancel()
+        return responses
+
+
+@contextmanager
+def one_engine(start: Callable[[], Engine], settings: Settings) -> Iterator[Local]:
+    with start() as engine:
+        check_first_decision(engine)
+        yield Local(engine, settings)
+
+
+def check_first_decision(engine: Engine) -> None:
+    """Weights that give no finite answer should stop the server, and not fail its every caller."""
+    answer = engine.system_one(state="The server has started.", questions={"q": {"type": "noul"}})["answers"]["q"]
+    if answer.get("error") == "invalid_model_output":
+        raise StartupError(f"{engine.card.name} gives non-finite scores on this device. Its weights may be damaged.")

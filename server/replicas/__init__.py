@@ -1,0 +1,1 @@
+"""Several engines behind one port, each in a process that Ray Serve places and restarts."""

@@ -1,0 +1,70 @@
+"""Starting a Ray for this machine alone, or joining one. Each yields whether replicas take a GPU."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import ray
+import torch
+from ray._private import accelerators, ray_constants, services
+
+from ...errors import StartupError
+from ...platforms import PlatformName
+
+OBJECT_STORE_BYTES = 2**30  # for large bodies on their way; Ray would take 30% of the memory
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def own(count: int, platform: PlatformName) -> Iterator[bool]:
+    gpus = 0 if platform == "cpu" else torch.cuda.device_count()
+    if gpus < count and (gpus or platform not in ("auto", "cpu")):
+        raise StartupError(f"{count} replicas need {count} GPUs, and torch finds {gpus}")
+    if ray_constants.ENABLE_RAY_CLUSTER:
+        raise StartupError("Ray was imported before oneread could keep it to this machine")
+    with no_dashboard():
+        ray.init(
+            "local",
+            num_cpus=count,
+            num_gpus=gpus,
+            resources=no_other_accelerators(),
+            object_store_memory=OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+        )
+    try:
+        yield gpus > 0
+    finally:
+        ray.shutdown(wait_for_processes=True)
+
+
+@contextmanager
+def joined(address: str, count: int, platform: PlatformName) -> Iterator[bool]:
+    if "://" in address or address in ("", "local"):
+        raise StartupError(f"--ray-address takes the HOST:PORT of a cluster's head, or auto, and not {address!r}")
+    try:
+        ray.init(address, logging_level=logging.WARNING)
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise StartupError(f"cannot join the Ray cluster at {address}: {error}") from error
+    try:
+        on_gpus = "GPU" in ray.cluster_resources() if platform == "auto" else platform != "cpu"
+        unit = "GPU" if on_gpus else "CPU"
+        if (free := ray.available_resources().get(unit, 0)) < count:
+            log.warning("The cluster has %d %s(s) free. Waiting until it has %d.", free, unit, count)
+        yield on_gpus
+    finally:
+        ray.shutdown()
+
+
+def no_dashboard() -> Any:
+    """With the dashboard and usage reporting both off, Ray would still start the dashboard's process, which then asks
+    three clouds' metadata addresses where it is running. No setting prevents that."""
+    return mock.patch.object(services, "start_api_server", return_value=("", None))
+
+
+def no_other_accelerators() -> dict[str, float]:
+    """Ray looks for each kind that is not counted for it, and asks a metadata address about TPUs."""
+    return dict.fromkeys(set(accelerators.get_all_accelerator_resource_names()) - {"GPU"}, 0)

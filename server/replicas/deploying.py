@@ -1,0 +1,47 @@
+"""From flags to a fleet. Only this module may be imported without Ray."""
+
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+from ...engine.engine import Engine
+from ...errors import StartupError
+from ...platforms import PlatformName
+from ..settings import Settings
+from .fleet import Fleet
+
+# Ray reads these as it is imported, and its processes inherit them.
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
+PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps a node to loopback
+    "RAY_AUTH_MODE": "token",  # or any user of this machine could run code in it
+    "RAY_SERVE_ENABLE_HA_PROXY": "0",
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+}
+
+
+@contextmanager
+def replicas(
+    start: Callable[[], Engine],
+    settings: Settings,
+    count: int,
+    ray_address: str | None,
+    platform: PlatformName,
+    deterministic: bool,
+) -> Iterator[Fleet]:
+    """With no address, they run on a Ray of their own."""
+    if find_spec("ray") is None:
+        raise StartupError("several replicas need Ray Serve. Install oneread with its extra: pip install '.[cluster]'")
+    os.environ.update(QUIET if ray_address is not None else QUIET | PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
+    from . import cluster, deployment
+
+    with (
+        cluster.own(count, platform)
+        if ray_address is None
+        else cluster.joined(ray_address, count, platform) as on_gpus,
+        deployment.deployed(start, settings, count, on_gpus) as lines,
+        Fleet(lines, deterministic).watched() as fleet,
+    ):
+        yield fleet

@@ -1,0 +1,123 @@
+"""Replicas as Ray Serve applications.
+
+Each is an application of its own, so that the server can choose among them, and can tell which one is lost. Serve's
+HTTP proxy is not used.
+"""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import ray
+import torch
+from ray import serve
+from ray._common.network_utils import build_address, get_localhost_ip
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray._private.state import jobs
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from ...engine.engine import Engine
+from ...errors import StartupError
+from ..local import Local, check_first_decision
+from ..settings import Settings
+from .messages import Parcel, Reply, Report
+from .replica import Replica
+
+SILENCE_SECONDS = 10  # a replica that does not report for this long is taken for lost
+LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+
+log = logging.getLogger(__name__)
+
+
+class Hosted(Replica):
+    """This runs in the replica's process."""
+
+    def __init__(self, start: Callable[[], Engine], settings: Settings, job: str, threads: int, log_level: int) -> None:
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("oneread").setLevel(log_level)
+        _keep_grpc_to_loopback()
+        torch.set_num_threads(threads)  # Ray would set one, and on a CPU they decide the bits
+        check_first_decision(engine := start())
+        super().__init__(Local(engine, settings))
+        self._job = job
+
+    def check_health(self) -> None:
+        """Serve replaces a replica in which this raises."""
+        if (status := self._local.status) != "ready":
+            raise RuntimeError(f"the engine's status is {status}")
+        if any(job["JobID"] == self._job and job["IsDead"] for job in jobs()):  # a killed server must not keep its GPUs
+            serve.delete(serve.get_replica_context().app_name, _blocking=False)
+
+
+class ServeLine:
+    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        self._answer, self._report = (handle.options(method_name=name) for name in ("answer", "report"))
+
+    async def answer(self, parcel: Parcel) -> Reply:
+        with _reaching(self._answer, parcel) as response:
+            reply: Reply = await response
+        return reply
+
+    def report(self, after_seconds: float) -> Report:
+        with _reaching(self._report, after_seconds) as response:
+            report: Report = response.result(timeout_s=SILENCE_SECONDS)
+        return report
+
+
+@contextmanager
+def deployed(start: Callable[[], Engine], settings: Settings, count: int, on_gpus: bool) -> Iterator[list[ServeLine]]:
+    deployment = serve.deployment(
+        Hosted,
+        name="engine",
+        ray_actor_options={"num_cpus": 0, "num_gpus": 1} if on_gpus else {"num_cpus": 1},
+        max_ongoing_requests=2 * settings.max_queue + 8,  # the server does the limiting, and reports must get through
+        max_constructor_retry_count=1,  # only at first; one that has served is tried without end
+        health_check_period_s=1,
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=1,  # by then the server has drained, or the replica hangs
+        logging_config=LOGGING,
+    )
+    job = ray.get_runtime_context().get_job_id()
+    arguments = start, replace(settings, api_keys=()), job, torch.get_num_threads(), log.getEffectiveLevel()
+    names = [f"oneread-{job}-{number}" for number in range(count)]
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    serve.start(proxy_location="Disabled", logging_config=LOGGING)
+    try:
+        yield list(map(ServeLine, _run([serve.RunTarget(deployment.bind(*arguments), name, None) for name in names])))
+    finally:
+        for name in names:
+            serve.delete(name)
+
+
+def _run(targets: list[serve.RunTarget]) -> list[DeploymentHandle[Any]]:
+    log.info("Starting %d replica(s).", len(targets))
+    try:
+        return serve.run_many(targets)
+    except RuntimeError as error:  # its message holds the replica's traceback
+        causes = re.findall(rf"{StartupError.__name__}: (.+)", str(error))
+        raise StartupError(causes[-1] if causes else f"a replica cannot start: {error}") from error
+
+
+@contextmanager
+def _reaching(method: DeploymentHandle[Any], argument: object) -> Iterator[Any]:
+    response = method.remote(argument)
+    try:
+        yield response
+    except BaseException as error:
+        response.cancel()
+        if isinstance(error, RayError | RayServeException | TimeoutError):
+            raise ConnectionError(f"a replica cannot be reached: {type(error).__name__}") from error
+        raise
+
+
+def _keep_grpc_to_loopback() -> None:
+    """Once a replica is built, Serve opens a port in it on every interface, for a transport that is not used here."""
+    from ray.serve._private import replica
+
+    address = build_address(get_localhost_ip(), 0)
+    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)

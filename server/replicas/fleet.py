@@ -1,0 +1,80 @@
+"""The backend for several replicas."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ...engine.runtime.state_cache import CacheCounts
+from ...errors import StartupError
+from ..backend import Clock, Order, Outcome, not_ready
+from .affinity import Affinity, state_key
+from .link import Line, Link, differences, total
+from .messages import Parcel
+
+BEST_FIRST = ("ready", "loading", "stalled", "failed")
+
+log = logging.getLogger(__name__)
+
+
+class Fleet:
+    def __init__(self, lines: Sequence[Line], deterministic: bool) -> None:
+        reports = [line.report(0) for line in lines]
+        self.card, self._affinity = reports[0].card, Affinity()
+        for number, report in enumerate(reports):
+            if difference := differences(self.card, report.card):
+                problem = f"replica {number} would not give replica 0's bits: {difference}."
+                if deterministic:
+                    raise StartupError(f"{problem} Pass --no-deterministic to serve from both.")
+                log.warning("Serving from every replica, although %s", problem)
+        required = self.card if deterministic else None
+        self._links = [Link(number, line, reports[number], required) for number, line in enumerate(lines)]
+
+    @contextmanager
+    def watched(self) -> Iterator["Fleet"]:
+        stop = threading.Event()
+        for link in self._links:
+            threading.Thread(target=link.watch, args=(stop,), name="oneread-watch", daemon=True).start()
+        try:
+            yield self
+        finally:
+            stop.set()
+
+    @property
+    def status(self) -> str:
+        return min(self.statuses, key=BEST_FIRST.index)
+
+    @property
+    def statuses(self) -> list[str]:
+        return [link.status for link in self._links]
+
+    @property
+    def cache_counts(self) -> CacheCounts:
+        return total([link.cache_counts for link in self._links])
+
+    @property
+    def queued_tokens(self) -> int:
+        return sum(link.queued_tokens for link in self._links)
+
+    async def answer(self, order: Order, clock: Clock) -> Outcome:
+        """A full replica's request goes to another. A lost one's does not, in case the request was the cause."""
+        key, parcel = _packed(order) if order.body.is_small else await asyncio.to_thread(_packed, order)
+        untried, refusal = list(self._links), None
+        while loads := {link.number: len(link.calls) for link in untried if link.status == "ready"}:
+            untried.remove(link := self._links[self._affinity.choose(key, loads)])
+            result, its_clock, _ = await link.answer(parcel)
+            if isinstance(result, Outcome):
+                clock.include(its_clock)
+                clock.mark("relay")
+                return result
+            if isinstance(result, str):
+                log.error("Replica %d failed with %s", link.number, result)
+                raise RuntimeError("a replica failed")
+            if (refusal := result).code != "overloaded":
+                break
+        raise refusal or not_ready(self.status)
+
+
+def _packed(order: Order) -> tuple[bytes, Parcel]:
+    return state_key(order.body), Parcel.of(order)

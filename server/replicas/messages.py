@@ -1,0 +1,58 @@
+"""What passes between the server and a replica."""
+
+import marshal
+from typing import NamedTuple
+
+from ...engine.card import Card
+from ...engine.decisions.errors import RequestError
+from ...engine.decisions.values import MAX_DEPTH
+from ...engine.runtime.state_cache import CacheCounts
+from ..backend import Clock, Order, Outcome
+from ..bodies import Body
+from ..multipart import Parts
+from ..preparing import Dialect
+
+PLAIN_MARSHAL = 2  # the last version in which equal values give equal bytes
+
+
+def as_bytes(value: object) -> bytes:
+    """Of parsed JSON. pickle gives up at half the depth that the parser takes."""
+    try:
+        return marshal.dumps(value, PLAIN_MARSHAL)  # type: ignore[arg-type]
+    except ValueError as error:
+        raise RequestError(f"the request is nested more than {MAX_DEPTH} deep", limit=MAX_DEPTH) from error
+
+
+class Parcel(NamedTuple):
+    """An order on its way."""
+
+    body: bytes
+    dialect: Dialect
+    count_only: bool
+    model: str
+
+    @classmethod
+    def of(cls, order: Order) -> "Parcel":
+        body = as_bytes((order.body.fields, order.body.parts.unclaimed, order.body.is_small))
+        return cls(body, order.dialect, order.count_only, order.model)
+
+    def opened(self) -> Order:
+        fields, parts, is_small = marshal.loads(self.body)
+        return Order(Body(fields, Parts(parts), is_small), self.dialect, self.count_only, self.model)
+
+
+class Report(NamedTuple):
+    life: str  # another after each restart
+    number: int  # reports can overtake each other
+    card: Card
+    status: str
+    cache_counts: CacheCounts
+    queued_tokens: int
+
+
+class Reply(NamedTuple):
+    """Failures are values here, because Ray logs an exception's message, and that may quote a caller's text."""
+
+    result: Outcome | RequestError | str  # the last describes a fault
+    clock: Clock
+    report: Report
