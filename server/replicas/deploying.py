@@ -13,7 +13,7 @@ from ..settings import Settings
 from .fleet import Fleet
 
 # Ray reads these as it is imported, and its processes inherit them.
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
+ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
 PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps a node to loopback
     "RAY_AUTH_MODE": "token",  # or any user of this machine could run code in it
@@ -34,7 +34,9 @@ def replicas(
     """With no address, they run on a Ray of their own."""
     if find_spec("ray") is None:
         raise StartupError("several replicas need Ray Serve. Install oneread with its extra: pip install '.[cluster]'")
-    os.environ.update(QUIET if ray_address is not None else QUIET | PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
+    os.environ.update(
+        ALWAYS if ray_address is not None else ALWAYS | PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    )
     from . import cluster, deployment
 
     with (

@@ -1,0 +1,211 @@
+"""`oneread serve -dp 2` as a process, on real Ray processes. In each class, the last test stops the shared server."""
+
+import ipaddress
+import json
+import os
+import re
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+import psutil
+import pytest
+import torch
+
+from oneread import Engine
+from oneread.server.replicas.deploying import ALWAYS, PRIVATE
+from support.media import data_url, photo, saved
+from support.requests import TICKET
+from support.serving import PATIENCE, client_of, metric, until
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")]
+
+ROUTE = "/v1/systemone"
+QUEUED = 'oneread_queued{unit="tokens"}'
+REQUESTS = [
+    TICKET,
+    TICKET | {"state": " fan" * 100},
+    *(TICKET | {"images": [data_url(saved(photo(64, 96, seed)))]} for seed in range(2)),
+]
+
+
+class Server(NamedTuple):
+    process: psutil.Popen
+    client: httpx.Client
+    log: Path
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    with Engine(tiny, platform="cpu", quantization="int8") as engine:
+        return [engine.system_one(**request) for request in REQUESTS]
+
+
+@pytest.fixture(scope="class")
+def environment():
+    with tempfile.TemporaryDirectory() as folder:  # Ray's sockets need a short path
+        yield os.environ | {"RAY_TMPDIR": folder, "OMP_NUM_THREADS": str(torch.get_num_threads())}
+
+
+@contextmanager
+def running(command, **options):
+    with psutil.Popen([sys.executable, *command], text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            for each in [*process.children(recursive=True), process] if process.poll() is None else ():
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+
+
+def command(model, *flags):
+    return ["-m", "oneread", "serve", model, "--platform=cpu", "--quantization=int8", "--port=0", "-dp", "2", *flags]
+
+
+@contextmanager
+def serving(model, environment, *flags):
+    with (
+        tempfile.NamedTemporaryFile() as file,
+        running(command(model, *flags), stderr=file, env=environment) as process,
+    ):
+        log = Path(file.name)
+        until(lambda: "Starting 2" in log.read_text() or process.poll() is not None)
+        until(lambda: "Serving on" in log.read_text() or process.poll() is not None)
+        found = re.search(r"Serving on .*:(\d+)", log.read_text())
+        assert found, log.read_text()
+        with client_of(found[1]) as client:
+            yield Server(process, client, log)
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def replicas_under(process):
+    return [each for each in alive(process.children(recursive=True)) if each.name().startswith("ray::ServeRepli")]
+
+
+def assert_on_loopback(process):
+    sockets = [each for one in [process, *process.children(recursive=True)] for each in one.net_connections()]
+    hosts = {end.ip.removeprefix("::ffff:") for each in sockets for end in (each.laddr, each.raddr) if end}
+    assert hosts
+    assert [host for host in hosts if not ipaddress.ip_address(host).is_loopback] == []
+    assert not any("dashboard.py" in " ".join(each.cmdline()) for each in process.children(recursive=True))
+
+
+class TestOnItsOwnRay:
+    @pytest.fixture(scope="class")
+    def server(self, tiny, environment):
+        with serving(tiny, environment) as server:
+            yield server
+
+    def test_it_keeps_to_loopback(self, server):
+        assert len(replicas_under(server.process)) == 2
+        assert_on_loopback(server.process)
+
+    def test_text_and_images_get_one_engines_bits_and_find_their_state_cached(self, server, expected):
+        hits = metric(server.client, "oneread_state_cache_hits_total")
+        for order in (slice(None), slice(None, None, -1)):  # taking turns would send each to the other replica
+            assert [server.client.post(ROUTE, json=each).json() for each in REQUESTS[order]] == expected[order]
+        assert metric(server.client, "oneread_state_cache_hits_total") == hits + len(REQUESTS)
+
+    def test_work_is_dropped_when_its_client_leaves(self, server):
+        """This state would take far longer than the test waits."""
+        body = json.dumps(TICKET | {"state": " fan" * 250_000, "options": {"long_context": True}}).encode()
+        with socket.create_connection((server.client.base_url.host, server.client.base_url.port)) as leaver:
+            leaver.sendall(
+                b"POST /v1/systemone HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+            )
+            until(lambda: metric(server.client, QUEUED) > 250_000)
+        until(lambda: metric(server.client, QUEUED) == 0)
+        assert "is loading" not in server.log.read_text()
+
+    def test_a_replica_killed_under_load_hangs_no_request_and_comes_back(self, server, expected):
+        client, replies, done = server.client, [], threading.Event()
+
+        def ask(index):
+            while not done.is_set():
+                replies.append((index, client.post(ROUTE, json=REQUESTS[index])))
+
+        victim, survivor = replicas_under(server.process)
+        with ThreadPoolExecutor(len(REQUESTS)) as pool:
+            callers = [pool.submit(ask, index) for index in range(len(REQUESTS))]
+            try:
+                until(lambda: len(replies) >= 8)
+                victim.kill()
+                until(lambda: metric(client, "oneread_replicas_ready") == 1)
+                so_far = len(replies)
+                until(lambda: sum(reply.is_success for _, reply in replies[so_far:]) >= 8)
+                assert client.get("/health").status_code == 200
+            finally:
+                done.set()
+            for caller in callers:
+                caller.result()
+        for index, reply in replies:
+            if reply.is_success:
+                assert reply.json() == expected[index]
+            else:
+                assert (reply.status_code, reply.json()["code"], reply.headers["Retry-After"]) == (
+                    503,
+                    "not_ready",
+                    "5",
+                )
+
+        until(lambda: metric(client, "oneread_replicas_ready") == 2)
+        survivor.kill()  # so that only the new one can answer
+        until(lambda: metric(client, "oneread_replicas_ready") == 1)
+        assert [client.post(ROUTE, json=each).json() for each in REQUESTS] == expected
+
+    def test_stopping_leaves_no_process(self, server):
+        started = server.process.children(recursive=True)
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0
+        assert len(started) > 2
+        assert alive(started) == []
+
+
+class TestOnACluster:
+    @pytest.fixture(scope="class")
+    def cluster(self, environment):
+        environment.update(ALWAYS | PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
+        program = Path(__file__).parents[1] / "support" / "ray_cluster.py"
+        with running(["-P", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
+            address = process.stdout.readline().strip()
+            assert address.startswith("127.0.0.1:")
+            yield process, f"--ray-address={address}"
+            process.communicate(timeout=PATIENCE)
+
+    def test_a_replica_that_cannot_start_is_one_message(self, cluster, environment):
+        with running(command("./nowhere", cluster[1]), stderr=subprocess.PIPE, env=environment) as process:
+            said = process.communicate(timeout=2 * PATIENCE)[1]
+        assert (process.returncode, said.splitlines()[-1]) == (1, "oneread: ./nowhere is not a folder")
+
+    def test_both_nodes_serve_and_a_killed_server_frees_them(self, tiny, cluster, environment, expected):
+        nodes, flag = cluster
+        with serving(tiny, environment, flag) as server:
+            assert_on_loopback(nodes)
+            assert_on_loopback(server.process)
+            first, second = replicas_under(nodes)
+            assert first.parent() != second.parent()  # each is its node's child
+            for stopped in (first, second):
+                stopped.suspend()
+                fresh = [TICKET | {"state": f"{stopped.pid} {n}", "options": {"deadline_ms": 2000}} for n in range(2)]
+                assert sorted(server.client.post(ROUTE, json=each).status_code for each in fresh) == [200, 504]
+                stopped.resume()
+            assert [server.client.post(ROUTE, json=each).json() for each in REQUESTS] == expected
+            server.process.kill()
+            until(lambda: not replicas_under(nodes))

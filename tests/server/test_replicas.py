@@ -1,0 +1,186 @@
+"""A fleet's routing, health and limits. Its replicas are in this process, so these need no Ray."""
+
+import asyncio
+import json
+import logging
+import pickle
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from oneread import Engine, StartupError
+from oneread.server.bodies import Body
+from oneread.server.local import Local
+from oneread.server.multipart import Parts
+from oneread.server.replicas import affinity
+from oneread.server.replicas.affinity import SLACK, Affinity, state_key
+from oneread.server.replicas.fleet import Fleet
+from oneread.server.replicas.replica import Replica
+from oneread.server.service import Service
+from oneread.server.serving import listening
+from oneread.server.settings import Settings
+from support.media import photo, saved
+from support.requests import TICKET
+from support.serving import client_of, held_device, metric, until
+
+ROUTE = "/v1/systemone"
+QUEUED = 'oneread_queued{unit="tokens"}'
+
+
+class Line:
+    """All that it carries is pickled, as on Ray."""
+
+    def __init__(self, engine, **settings):
+        self.settings, self.parcels, self.lost = Settings(**settings), 0, threading.Event()
+        self.restart(engine)
+
+    def restart(self, engine):
+        self.replica = Replica(Local(engine, self.settings))
+        self.lost.clear()
+
+    async def answer(self, parcel):
+        self.parcels += 1
+        return carried(await self.replica.answer(carried(parcel)))
+
+    def report(self, after_seconds):
+        time.sleep(after_seconds / 10)
+        if self.lost.is_set():
+            raise ConnectionError
+        return carried(asyncio.run(self.replica.report(0)))
+
+
+def carried(message):
+    return pickle.loads(pickle.dumps(message))
+
+
+@contextmanager
+def served_by(*lines, deterministic=True, **settings):
+    service = Service(Settings(**settings))
+    with Fleet(lines, deterministic).watched() as fleet, listening(service, "127.0.0.1", 0) as (_, port):
+        service.attach(fleet)
+        with client_of(port) as client, ThreadPoolExecutor(4) as pool:
+            yield client, lambda request: pool.submit(client.post, ROUTE, json=request)
+
+
+@pytest.fixture(scope="module")
+def unlike(tiny):
+    with Engine(tiny, platform="cpu", quantization="int8") as engine:
+        yield engine
+
+
+def test_replies_and_refusals_are_one_engines(client, engine):
+    picture = {"state": "<a>", "assets": {"<a>": {"part": "a"}}}
+    calls = [
+        (ROUTE, {"json": TICKET}),
+        (ROUTE, {"files": {"request": json.dumps(TICKET | picture), "a": saved(photo(32, 32))}}),
+        (ROUTE, {"json": TICKET | {"state": " fan" * 20_000}}),
+        (ROUTE, {"content": json.dumps(TICKET)[:-1] + ', "unknown": ' + "[" * 800 + "]" * 800 + "}"}),
+        (ROUTE, {"content": json.dumps({"state": 10**30, "questions": {"\ud800": {"type": "noul"}}})}),
+        (ROUTE + "/count", {"json": TICKET}),
+        (ROUTE + "/batch", {"json": {"requests": {"a": TICKET, "b": TICKET | {"questions": {"q": {}}}}}}),
+        (ROUTE + "/batch", {"json": {"requests": [], "states": {"a": 1}}}),
+        ("/v1/decisions", {"json": {"input": "fan", "questions": [{"type": "predicate", "instructions": "On?"}]}}),
+    ]
+    with served_by(Line(engine), Line(engine)) as (fleet, _):
+        ours, its = ([each.post(route, **sent) for route, sent in calls] for each in (fleet, client))
+        assert fleet.get("/v1/models").json() == client.get("/v1/models").json()
+    assert [(reply.status_code, reply.content) for reply in ours] == [(each.status_code, each.content) for each in its]
+    assert [reply.status_code for reply in ours] == [200, 200, 400, 200, 200, 200, 422, 422, 200]
+    phases = [each.partition(";")[0] for each in ours[0].headers["Server-Timing"].split(", ")]
+    assert phases == ["parse", "tokenize", "forward", "relay", "serialize", "total"]
+
+
+def test_a_state_stays_with_its_replica_until_that_is_much_busier_or_gone(monkeypatch):
+    monkeypatch.setattr(affinity, "REMEMBERED", 2)
+    choose = Affinity().choose
+    assert [choose(key, {0: 0, 1: 0}) for key in (b"a", b"b", b"b", b"a")] == [0, 1, 1, 0]
+    assert [choose(b"a", {0: load, 1: 1}) for load in (2 + SLACK, 3 + SLACK, 0)] == [0, 1, 1]
+    assert choose(b"b", {0: 9}) == 0
+    assert choose(b"c", {0: 1, 1: 0}) == 1
+    assert choose(b"a", {0: 0, 1: 1}) == 0  # forgotten
+
+
+def test_the_key_follows_the_state_and_its_media_and_not_the_questions():
+    def key(fields, **parts):
+        return state_key(Body(json.loads(json.dumps(fields)), Parts(parts), True))
+
+    assert key(TICKET) == key({"questions": {}, "model": "m", "state": TICKET["state"]})
+    others = [{"state": "b"}, {"input": "b"}, {"images": ["b"]}, *({"requests": {"r": {"state": n}}} for n in "ab")]
+    assert len({key(TICKET), key(TICKET, a=b"1"), key(TICKET, a=b"2"), *(key(TICKET | each) for each in others)}) == 8
+
+
+def test_a_full_replica_hands_on_and_a_full_fleet_refuses(engine):
+    with served_by(*(Line(engine, max_queued_tokens=10) for _ in range(2))) as (client, send):
+        with held_device():
+            first = send(TICKET)
+            until(lambda: metric(client, QUEUED))
+            tokens, second = metric(client, QUEUED), send(TICKET)
+            until(lambda: metric(client, QUEUED) == 2 * tokens)
+            refusal = client.post(ROUTE, json=TICKET)
+            assert (refusal.status_code, refusal.headers["Retry-After"]) == (529, "1")
+        assert first.result().json() == second.result().json() == engine.system_one(**TICKET)
+        assert metric(client, "oneread_questions_total") == 6
+
+
+def test_a_deadline_drops_the_replicas_work(engine):
+    with served_by(Line(engine)) as (client, _), held_device() as passes:
+        assert client.post(ROUTE, json=TICKET | {"options": {"deadline_ms": 300}}).status_code == 504
+        until(lambda: passes and metric(client, QUEUED) == 0)
+
+
+def test_a_lost_replica_fails_its_calls_at_once_and_is_used_again_when_back(engine, tiny):
+    with served_by(line := Line(engine)) as (client, send), Engine(tiny, platform="cpu") as new:
+        with held_device() as passes:
+            reply = send(TICKET)
+            until(lambda: passes)
+            line.lost.set()
+            assert (reply.result().status_code, reply.result().headers["Retry-After"]) == (503, "5")
+        assert [client.get(path).json()["status"] for path in ("/health", "/health/live")] == ["loading", "alive"]
+        assert client.post(ROUTE, json=TICKET).status_code == 503
+        misses = metric(client, "oneread_state_cache_misses_total")
+        line.restart(new)
+        until(lambda: client.get("/health").is_success)
+        assert client.post(ROUTE, json=TICKET).json() == engine.system_one(**TICKET)
+        assert metric(client, "oneread_state_cache_misses_total") == misses + 1  # a counter never falls
+
+
+def test_a_stalled_replica_gets_no_work_and_only_a_stalled_fleet_fails_liveness(engine):
+    lines = [Line(engine, forward_timeout_seconds=seconds) for seconds in (0.05, 300)]
+    with served_by(*lines) as (client, send), served_by(lines[0]) as (alone, _), held_device():
+        send(TICKET)
+        until(lambda: metric(client, "oneread_replicas_ready") == 1)
+        assert client.post(ROUTE + "/count", json=TICKET).is_success
+        assert [line.parcels for line in lines] == [1, 1]
+        assert client.get("/health").is_success
+        until(lambda: alone.get("/health/live").json() == {"status": "stalled"})
+
+
+def test_differing_fingerprints_need_no_deterministic(engine, unlike):
+    with pytest.raises(StartupError, match=r"replica 1 .* quantization is int8, not None\. Pass --no-deterministic"):
+        Fleet([Line(engine), Line(unlike)], deterministic=True)
+    with served_by(Line(engine), Line(unlike), deterministic=False) as (client, _):
+        replies = [client.post(ROUTE, json=TICKET | {"state": n, "options": {"return_meta": True}}) for n in range(2)]
+    assert [reply.json()["meta"]["quantization"] for reply in replies] == [None, "int8"]
+
+
+def test_a_replica_that_comes_back_different_is_refused(engine, unlike, caplog):
+    with served_by(Line(engine), line := Line(engine)) as (client, _):
+        line.restart(unlike)
+        until(lambda: "Replica 1 is failed. It is refused: " in caplog.text)
+        assert all(client.post(ROUTE, json=TICKET | {"state": n}).is_success for n in range(2))
+    assert line.parcels == 0
+
+
+def test_a_replicas_fault_is_a_500_and_the_log_holds_no_state(engine, monkeypatch, caplog):
+    def broken(body, *_):
+        raise KeyError(body["state"])
+
+    caplog.set_level(logging.DEBUG, "oneread")
+    monkeypatch.setattr(engine, "prepare", broken)
+    with served_by(Line(engine)) as (client, _):
+        reply = client.post(ROUTE, json=TICKET)
+    assert (reply.status_code, "Replica 0 failed with KeyError" in caplog.text) == (500, True)
+    assert "compressor" not in caplog.text + reply.text

@@ -1,0 +1,19 @@
+"""A program: two Ray nodes on loopback, with one CPU each. It prints their address, and runs until its input ends."""
+
+import sys
+
+from ray._private import ray_constants
+from ray.cluster_utils import Cluster
+
+from oneread.server.replicas.cluster import no_dashboard, no_other_accelerators
+
+assert not ray_constants.ENABLE_RAY_CLUSTER, "the environment must keep Ray to loopback"
+cluster = Cluster()
+try:
+    with no_dashboard():
+        for _ in range(2):
+            cluster.add_node(num_cpus=1, resources=no_other_accelerators(), include_dashboard=False)
+    print(cluster.address, flush=True)
+    sys.stdin.read()
+finally:
+    cluster.shutdown()
