@@ -1,9 +1,9 @@
-"""From flags to a fleet. Only this module may be imported without Ray."""
+"""From flags to a fleet. Ray is imported late, because one engine runs without it."""
 
 import os
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
 from ...engine.engine import Engine
@@ -34,16 +34,16 @@ def replicas(
     """With no address, they run on a Ray of their own."""
     if find_spec("ray") is None:
         raise StartupError("several replicas need Ray Serve. Install oneread with its extra: pip install '.[cluster]'")
-    os.environ.update(
-        ALWAYS if ray_address is not None else ALWAYS | PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    )
+    os.environ.update(ALWAYS)
+    if ray_address is None:
+        os.environ.update(PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
     from . import cluster, deployment
 
-    with (
-        cluster.own(count, platform)
-        if ray_address is None
-        else cluster.joined(ray_address, count, platform) as on_gpus,
-        deployment.deployed(start, settings, count, on_gpus) as lines,
-        Fleet(lines, deterministic).watched() as fleet,
-    ):
-        yield fleet
+    with ExitStack() as stack:
+        if ray_address is None:
+            on_gpus = stack.enter_context(cluster.own(count, platform))
+        else:
+            on_gpus = stack.enter_context(cluster.joined(ray_address, count, platform))
+            stack.callback(deployment.remove, count)
+        lines = deployment.deploy(start, settings, count, on_gpus)
+        yield stack.enter_context(Fleet(lines, deterministic).watched())

@@ -69,8 +69,7 @@ class ServeLine:
         return report
 
 
-@contextmanager
-def deployed(start: Callable[[], Engine], settings: Settings, count: int, on_gpus: bool) -> Iterator[list[ServeLine]]:
+def deploy(start: Callable[[], Engine], settings: Settings, count: int, on_gpus: bool) -> list[ServeLine]:
     deployment = serve.deployment(
         Hosted,
         name="engine",
@@ -84,23 +83,31 @@ def deployed(start: Callable[[], Engine], settings: Settings, count: int, on_gpu
     )
     job = ray.get_runtime_context().get_job_id()
     arguments = start, replace(settings, api_keys=()), job, torch.get_num_threads(), log.getEffectiveLevel()
-    names = [f"oneread-{job}-{number}" for number in range(count)]
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(proxy_location="Disabled", logging_config=LOGGING)
+    log.info("Starting %d replica(s).", count)
     try:
-        yield list(map(ServeLine, _run([serve.RunTarget(deployment.bind(*arguments), name, None) for name in names])))
-    finally:
-        for name in names:
-            serve.delete(name)
+        handles = serve.run_many([serve.RunTarget(deployment.bind(*arguments), name, None) for name in _names(count)])
+    except RuntimeError as error:
+        raise StartupError(_why_not_started(count) or str(error)) from error
+    return list(map(ServeLine, handles))
 
 
-def _run(targets: list[serve.RunTarget]) -> list[DeploymentHandle[Any]]:
-    log.info("Starting %d replica(s).", len(targets))
-    try:
-        return serve.run_many(targets)
-    except RuntimeError as error:  # its message holds the replica's traceback
-        causes = re.findall(rf"{StartupError.__name__}: (.+)", str(error))
-        raise StartupError(causes[-1] if causes else f"a replica cannot start: {error}") from error
+def remove(count: int) -> None:
+    for name in _names(count):
+        serve.delete(name)
+
+
+def _why_not_started(count: int) -> str:
+    """Serve keeps a replica's traceback as text."""
+    applications = [each for name, each in serve.status().applications.items() if name in _names(count)]
+    said = "".join(deployment.message for each in applications for deployment in each.deployments.values())
+    found = re.search(rf"\.{StartupError.__name__}: (.+)", said)
+    return found[1] if found else said
+
+
+def _names(count: int) -> list[str]:
+    return [f"oneread-{ray.get_runtime_context().get_job_id()}-{number}" for number in range(count)]
 
 
 @contextmanager

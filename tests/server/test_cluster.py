@@ -31,6 +31,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.skipif(not find
 
 ROUTE = "/v1/systemone"
 QUEUED = 'oneread_queued{unit="tokens"}'
+MISSES = "oneread_state_cache_misses_total"
 REQUESTS = [
     TICKET,
     TICKET | {"state": " fan" * 100},
@@ -107,12 +108,13 @@ def assert_on_loopback(process):
     assert not any("dashboard.py" in " ".join(each.cmdline()) for each in process.children(recursive=True))
 
 
-class TestOnItsOwnRay:
-    @pytest.fixture(scope="class")
-    def server(self, tiny, environment):
-        with serving(tiny, environment) as server:
-            yield server
+@pytest.fixture(scope="class")
+def server(tiny, environment):
+    with serving(tiny, environment) as server:
+        yield server
 
+
+class TestOnItsOwnRay:
     def test_it_keeps_to_loopback(self, server):
         assert len(replicas_under(server.process)) == 2
         assert_on_loopback(server.process)
@@ -124,14 +126,15 @@ class TestOnItsOwnRay:
         assert metric(server.client, "oneread_state_cache_hits_total") == hits + len(REQUESTS)
 
     def test_work_is_dropped_when_its_client_leaves(self, server):
-        """This state would take far longer than the test waits."""
-        body = json.dumps(TICKET | {"state": " fan" * 250_000, "options": {"long_context": True}}).encode()
+        misses = metric(server.client, MISSES)
+        body = json.dumps({"requests": {n: TICKET | {"state": str(n) + " fan" * 800} for n in range(200)}}).encode()
         with socket.create_connection((server.client.base_url.host, server.client.base_url.port)) as leaver:
             leaver.sendall(
-                b"POST /v1/systemone HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+                b"POST /v1/systemone/batch HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
             )
-            until(lambda: metric(server.client, QUEUED) > 250_000)
+            until(lambda: metric(server.client, QUEUED) > 0)
         until(lambda: metric(server.client, QUEUED) == 0)
+        assert metric(server.client, MISSES) < misses + 100
         assert "is loading" not in server.log.read_text()
 
     def test_a_replica_killed_under_load_hangs_no_request_and_comes_back(self, server, expected):
@@ -178,17 +181,18 @@ class TestOnItsOwnRay:
         assert alive(started) == []
 
 
-class TestOnACluster:
-    @pytest.fixture(scope="class")
-    def cluster(self, environment):
-        environment.update(ALWAYS | PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
-        program = Path(__file__).parents[1] / "support" / "ray_cluster.py"
-        with running(["-P", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
-            address = process.stdout.readline().strip()
-            assert address.startswith("127.0.0.1:")
-            yield process, f"--ray-address={address}"
-            process.communicate(timeout=PATIENCE)
+@pytest.fixture(scope="class")
+def cluster(environment):
+    environment.update(ALWAYS | PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    program = Path(__file__).parents[1] / "support" / "ray_cluster.py"
+    with running(["-P", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
+        address = process.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
+        yield process, f"--ray-address={address}"
+        process.communicate(timeout=PATIENCE)
 
+
+class TestOnACluster:
     def test_a_replica_that_cannot_start_is_one_message(self, cluster, environment):
         with running(command("./nowhere", cluster[1]), stderr=subprocess.PIPE, env=environment) as process:
             said = process.communicate(timeout=2 * PATIENCE)[1]
