@@ -13,7 +13,13 @@ from ..settings import Settings
 from .fleet import Fleet
 
 # Ray reads these as it is imported, and its processes inherit them.
-ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
+ALWAYS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a late call would start another Ray, with Ray's own defaults
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # bodies have their own limit
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # it costs a millisecond a call
+}
 PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps a node to loopback
     "RAY_AUTH_MODE": "token",  # or any user of this machine could run code in it
@@ -45,5 +51,5 @@ def replicas(
         else:
             on_gpus = stack.enter_context(cluster.joined(ray_address, count, platform))
             stack.callback(deployment.remove, count)
-        lines = deployment.deploy(start, settings, count, on_gpus)
+        lines = deployment.deploy(start, settings, count, on_gpus, ALWAYS)
         yield stack.enter_context(Fleet(lines, deterministic).watched())

@@ -4,6 +4,7 @@ Each is an application of its own, so that the server can choose among them, and
 HTTP proxy is not used.
 """
 
+import asyncio
 import logging
 import re
 from collections.abc import Callable, Iterator
@@ -13,8 +14,9 @@ from typing import Any
 
 import ray
 import torch
+from grpc import RpcError
 from ray import serve
-from ray._common.network_utils import build_address, get_localhost_ip
+from ray._common.network_utils import build_address
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray._private.state import jobs
 from ray.exceptions import RayError
@@ -40,23 +42,28 @@ class Hosted(Replica):
     def __init__(self, start: Callable[[], Engine], settings: Settings, job: str, threads: int, log_level: int) -> None:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("oneread").setLevel(log_level)
-        _keep_grpc_to_loopback()
+        _listen_on_the_nodes_address()
         torch.set_num_threads(threads)  # Ray would set one, and on a CPU they decide the bits
         check_first_decision(engine := start())
         super().__init__(Local(engine, settings))
         self._job = job
 
-    def check_health(self) -> None:
+    async def check_health(self) -> None:
         """Serve replaces a replica in which this raises."""
         if (status := self._local.status) != "ready":
             raise RuntimeError(f"the engine's status is {status}")
-        if any(job["JobID"] == self._job and job["IsDead"] for job in jobs()):  # a killed server must not keep its GPUs
+        await asyncio.to_thread(self._leave_if_orphaned)
+
+    def _leave_if_orphaned(self) -> None:
+        """Serve's applications outlive their maker, and a killed server must not keep its GPUs."""
+        if any(job["JobID"] == self._job and job["IsDead"] for job in jobs()):
             serve.delete(serve.get_replica_context().app_name, _blocking=False)
 
 
 class ServeLine:
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
-        self._answer, self._report = (handle.options(method_name=name) for name in ("answer", "report"))
+        self._answer = handle.options(method_name="answer", _by_reference=False)  # by gRPC, which is quicker
+        self._report = handle.options(method_name="report")
 
     async def answer(self, parcel: Parcel) -> Reply:
         with _reaching(self._answer, parcel) as response:
@@ -69,11 +76,14 @@ class ServeLine:
         return report
 
 
-def deploy(start: Callable[[], Engine], settings: Settings, count: int, on_gpus: bool) -> list[ServeLine]:
+def deploy(
+    start: Callable[[], Engine], settings: Settings, count: int, on_gpus: bool, environment: dict[str, str]
+) -> list[ServeLine]:
+    resources = {"num_cpus": 0, "num_gpus": 1} if on_gpus else {"num_cpus": 1}
     deployment = serve.deployment(
         Hosted,
         name="engine",
-        ray_actor_options={"num_cpus": 0, "num_gpus": 1} if on_gpus else {"num_cpus": 1},
+        ray_actor_options=resources | {"runtime_env": {"env_vars": environment}},
         max_ongoing_requests=2 * settings.max_queue + 8,  # the server does the limiting, and reports must get through
         max_constructor_retry_count=1,  # only at first; one that has served is tried without end
         health_check_period_s=1,
@@ -101,7 +111,7 @@ def remove(count: int) -> None:
 def _why_not_started(count: int) -> str:
     """Serve keeps a replica's traceback as text."""
     applications = [each for name, each in serve.status().applications.items() if name in _names(count)]
-    said = "".join(deployment.message for each in applications for deployment in each.deployments.values())
+    said = "\n".join(one.message for each in applications for one in each.deployments.values())
     found = re.search(rf"\.{StartupError.__name__}: (.+)", said)
     return found[1] if found else said
 
@@ -117,14 +127,14 @@ def _reaching(method: DeploymentHandle[Any], argument: object) -> Iterator[Any]:
         yield response
     except BaseException as error:
         response.cancel()
-        if isinstance(error, RayError | RayServeException | TimeoutError):
+        if isinstance(error, RayError | RayServeException | RpcError | TimeoutError):
             raise ConnectionError(f"a replica cannot be reached: {type(error).__name__}") from error
         raise
 
 
-def _keep_grpc_to_loopback() -> None:
-    """Once a replica is built, Serve opens a port in it on every interface, for a transport that is not used here."""
+def _listen_on_the_nodes_address() -> None:
+    """Once a replica is built, Serve opens a port in it on every interface, even on a node that keeps to loopback."""
     from ray.serve._private import replica
 
-    address = build_address(get_localhost_ip(), 0)
+    address = build_address(ray.util.get_node_ip_address(), 0)
     replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)

@@ -34,12 +34,15 @@ class Fleet:
     @contextmanager
     def watched(self) -> Iterator["Fleet"]:
         stop = threading.Event()
-        for link in self._links:
-            threading.Thread(target=link.watch, args=(stop,), name="oneread-watch", daemon=True).start()
+        threads = [threading.Thread(target=link.watch, args=(stop,), daemon=True) for link in self._links]
+        for thread in threads:
+            thread.start()
         try:
             yield self
         finally:
             stop.set()
+            for thread in threads:
+                thread.join()
 
     @property
     def status(self) -> str:

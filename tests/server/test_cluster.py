@@ -125,6 +125,9 @@ class TestOnItsOwnRay:
             assert [server.client.post(ROUTE, json=each).json() for each in REQUESTS[order]] == expected[order]
         assert metric(server.client, "oneread_state_cache_hits_total") == hits + len(REQUESTS)
 
+    def test_a_large_body(self, server, expected):
+        assert server.client.post(ROUTE, json=TICKET | {"unknown": "x" * 2**23}).json() == expected[0]
+
     def test_work_is_dropped_when_its_client_leaves(self, server):
         misses = metric(server.client, MISSES)
         body = json.dumps({"requests": {n: TICKET | {"state": str(n) + " fan" * 800} for n in range(200)}}).encode()
@@ -173,12 +176,14 @@ class TestOnItsOwnRay:
         until(lambda: metric(client, "oneread_replicas_ready") == 1)
         assert [client.post(ROUTE, json=each).json() for each in REQUESTS] == expected
 
-    def test_stopping_leaves_no_process(self, server):
+    def test_stopping_leaves_no_process(self, server, environment):
         started = server.process.children(recursive=True)
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0
         assert len(started) > 2
         assert alive(started) == []
+        assert "Traceback" not in server.log.read_text().partition("Finishing")[2]
+        assert len(list(Path(environment["RAY_TMPDIR"]).glob("ray/session_2*"))) == 1  # no second Ray was started
 
 
 @pytest.fixture(scope="class")
