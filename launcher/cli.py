@@ -21,7 +21,7 @@ from . import benching, checking, tuning
 from .asking import ask_many, ask_one, extension
 from .devices import choose_devices
 from .file_flags import input_file, output_file
-from .flags import EngineFlags, with_engine_flags
+from .flags import EngineFlags, settle_interpreter, with_engine_flags
 from .foreign_flags import without_foreign_flags
 from .request_files import SUFFIXES
 
@@ -75,6 +75,7 @@ def serve(
     if count == 1 and ray_address is None:
         serving.serve(one_engine(start, settings), host, port, settings)
     else:
+        settle_interpreter()
         fleet = replicas(start, settings, count, ray_address, flags.platform, flags.deterministic)
         serving.serve(fleet, host, port, settings)
 

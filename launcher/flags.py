@@ -42,11 +42,15 @@ class EngineFlags:
 
     def start(self) -> Engine:
         engine = Engine(**vars(self))
-        # A full collection would walk all of torch's objects, and stop every thread for longer than a pass takes.
-        gc.collect()
-        gc.freeze()
-        sys.setswitchinterval(SWITCH_SECONDS)
+        settle_interpreter()
         return engine
+
+
+def settle_interpreter() -> None:
+    # A full collection would walk all of torch's objects, and stop every thread for longer than a pass takes.
+    gc.collect()
+    gc.freeze()
+    sys.setswitchinterval(SWITCH_SECONDS)
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:

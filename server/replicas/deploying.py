@@ -16,6 +16,7 @@ from .fleet import Fleet
 ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a late call would start another Ray, with Ray's own defaults
+    "grpc_proxy": "",  # or calls to replicas would go through https_proxy
     "RAY_DEDUP_LOGS": "0",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # bodies have their own limit
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # it costs a millisecond a call

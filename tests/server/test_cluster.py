@@ -53,8 +53,11 @@ def expected(tiny):
 
 @pytest.fixture(scope="class")
 def environment():
-    with tempfile.TemporaryDirectory() as folder:  # Ray's sockets need a short path
-        yield os.environ | {"RAY_TMPDIR": folder, "OMP_NUM_THREADS": str(torch.get_num_threads())}
+    """It names a proxy that refuses every connection, and that Ray must not use."""
+    with tempfile.TemporaryDirectory() as folder, socket.socket() as proxy:  # Ray's sockets need a short path
+        proxy.bind(("127.0.0.1", 0))
+        ours = {"RAY_TMPDIR": folder, "OMP_NUM_THREADS": str(torch.get_num_threads())}
+        yield os.environ | ours | {"https_proxy": f"http://127.0.0.1:{proxy.getsockname()[1]}", "no_proxy": ""}
 
 
 @contextmanager
