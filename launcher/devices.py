@@ -5,8 +5,7 @@ import re
 
 from typer import BadParameter
 
-# torch obeys the first that is set. Ray reads only one of them, so they must agree.
-VISIBLE = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+from ..platforms.device import VISIBLE
 
 
 def choose_devices(replicas: int | None, device_ids: str | None, ray_address: str | None) -> int:

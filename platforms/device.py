@@ -9,6 +9,9 @@ from ..kernels_triton.tiles import Tiles
 from .gemms import Candidate
 from .kernels import Kernels
 
+# They list the GPUs that a process sees. torch obeys the first that is set, and Ray only one, so they must agree.
+VISIBLE = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
 
 @dataclass(frozen=True)
 class Native:
