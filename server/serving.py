@@ -19,6 +19,9 @@ from .service import Service
 from .settings import Settings
 
 KEEP_ALIVE_SECONDS = 75  # longer than the 30 s for which the SDKs keep an idle connection
+# uvloop takes one connection from a listener in each turn of its loop. In a burst the turns are long, and a health check
+# would wait behind every other new connection. So it gets this many copies of the listener.
+ACCEPTS_A_TURN = 32
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 log = logging.getLogger(__name__)
@@ -62,9 +65,10 @@ def listening(service: Service, host: str, port: int) -> Iterator[tuple[str, int
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=service.settings.shutdown_grace_seconds,
     )
-    with _bound(host, port) as listener:
+    with _bound(host, port) as listener, ExitStack() as copies:
         address, server = listener.getsockname()[:2], uvicorn.Server(config)
-        thread = threading.Thread(target=server.run, args=([listener],), name="oneread-server", daemon=True)
+        listeners = [listener, *(copies.enter_context(listener.dup()) for _ in range(ACCEPTS_A_TURN - 1))]
+        thread = threading.Thread(target=server.run, args=(listeners,), name="oneread-server", daemon=True)
         thread.start()
         try:
             yield address

@@ -4,8 +4,9 @@ import asyncio
 import json
 import logging
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from safetensors.torch import save_file
 
 from oneread import Engine, StartupError
 from oneread.engine.model.decoder import Decoder
+from oneread.server import app
 from oneread.server.gate import STARTS_A_TURN, Gate
 from oneread.server.local import Local, one_engine
 from oneread.server.metrics import Metrics
@@ -21,7 +23,7 @@ from oneread.server.serving import listening, serve
 from oneread.server.settings import Settings
 from support import checkpoints
 from support.requests import TICKET
-from support.serving import client_of, held_device, metric, served, until
+from support.serving import PATIENCE, client_of, held_device, metric, served, until
 
 ROUTE = "/v1/systemone"
 QUEUED = 'oneread_queued{unit="tokens"}'
@@ -195,3 +197,22 @@ def test_a_public_address_with_no_key_is_warned_of(keys, caplog, monkeypatch):
     with pytest.raises(StartupError):
         serve(one_engine(lambda: Engine("./nowhere"), Settings()), "0.0.0.0", 0, Settings(keys))
     assert ("Anyone who can reach 0.0.0.0" in caplog.text) == (not keys)
+
+
+def test_a_health_check_does_not_wait_behind_a_burst_of_new_connections(engine, monkeypatch, caplog):
+    caplog.set_level("DEBUG", "oneread.server.gate")
+    holding, release, listing = threading.Event(), threading.Event(), app.listing
+    monkeypatch.setattr(app, "listing", lambda *given: (holding.set(), release.wait(PATIENCE), listing(*given))[-1])
+    with served(engine) as client, ExitStack() as stack:
+
+        def send(path):
+            connection = stack.enter_context(socket.create_connection(("127.0.0.1", client.base_url.port), PATIENCE))
+            connection.sendall(f"GET {path} HTTP/1.1\r\nHost: test\r\n\r\n".encode())
+            return connection
+
+        connections = [send("/v1/models")]
+        holding.wait(PATIENCE)  # the event loop stands still while the burst arrives
+        connections += [*(send("/v1/models") for _ in range(64)), send("/health")]
+        release.set()
+        assert all(connection.recv(12) == b"HTTP/1.1 200" for connection in connections)
+    assert ["/health" in message for message in caplog.messages].index(True) < 24
