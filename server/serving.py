@@ -19,8 +19,8 @@ from .service import Service
 from .settings import Settings
 
 KEEP_ALIVE_SECONDS = 75  # longer than the 30 s for which the SDKs keep an idle connection
-# uvloop takes one connection from a listener in each turn of its loop. In a burst the turns are long, and a health check
-# would wait behind every other new connection. So it gets this many copies of the listener.
+# uvloop takes one connection from a listener in each turn of its loop. In a burst the turns are long, and a health
+# check would wait behind every other new connection. So it gets this many copies of the listener.
 ACCEPTS_A_TURN = 32
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
