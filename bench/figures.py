@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from importlib import resources
 from typing import NamedTuple
 
+from ..platforms.kernels import batch_invariant
 from .results import Level, Results, Row
 
 
@@ -61,8 +62,7 @@ def gather(runs: Sequence[Results]) -> list[Series]:
 
 def precision_of(run: Results) -> str | None:
     precision = run.conditions.quantization or _short(run.conditions.dtype)
-    vendor = any("vendor" in source for source in run.conditions.kernels.values())  # from --no-deterministic
-    return f"{precision} with vendor kernels" if vendor else precision
+    return precision if batch_invariant(run.conditions.kernels) else f"{precision} with vendor kernels"
 
 
 def _short(dtype: str | None) -> str | None:

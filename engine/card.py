@@ -12,6 +12,7 @@ import torch
 from ..kernels_torch.tables import PAGE
 from ..platforms import Platform
 from ..platforms.gemms import Gemms
+from ..platforms.kernels import batch_invariant
 from ..version import __version__
 from .families.family import SELECTIONS
 from .families.prepared import shares_state
@@ -110,7 +111,7 @@ class Card:
             ops[source].append(op)
         for source, names in ops.items():
             log.info("Kernels: %s for %s", source, ", ".join(names))
-        if any("vendor" in source for source in ops):
+        if not batch_invariant(conditions.kernels):
             log.warning("Vendor kernels are allowed: an answer's last digits may depend on what else is running.")
         if not self.calibrated:
             log.warning(

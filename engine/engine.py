@@ -95,8 +95,7 @@ class Engine:
         allow_none: bool | None = None,
     ) -> Response:
         """A failed question comes back in place of its answer. A bad request raises `RequestError`."""
-        body = _body(state, questions, images, videos, assets, long_context)
-        body |= {"none_check": none_check, "allow_none": allow_none}
+        body = _body(state, questions, images, videos, assets, long_context, none_check, allow_none)
         return self.respond(body, folder=Path())
 
     async def system_one_async(
@@ -112,8 +111,7 @@ class Engine:
         allow_none: bool | None = None,
     ) -> Response:
         """`system_one`, awaitable. Cancelling it drops the work that has not yet run."""
-        body = _body(state, questions, images, videos, assets, long_context)
-        body |= {"none_check": none_check, "allow_none": allow_none}
+        body = _body(state, questions, images, videos, assets, long_context, none_check, allow_none)
         return await self.run(await asyncio.to_thread(self.prepare, body, folder=Path()))
 
     def close(self) -> None:
@@ -188,9 +186,19 @@ class Engine:
         return outcome
 
 
-def _body(state: Any, questions: Any, images: Any, videos: Any, assets: Any, long_context: bool) -> dict[str, Any]:
+def _body(
+    state: Any,
+    questions: Any,
+    images: Any,
+    videos: Any,
+    assets: Any,
+    long_context: bool,
+    none_check: bool | None,
+    allow_none: bool | None,
+) -> dict[str, Any]:
     media = {"images": images, "videos": videos, "assets": assets}
-    return {"state": state, "questions": questions, **media, "options": {"long_context": long_context}}
+    settings = {"options": {"long_context": long_context}, "none_check": none_check, "allow_none": allow_none}
+    return {"state": state, "questions": questions, **media, **settings}
 
 
 def _check_counts(**counts: int) -> None:

@@ -61,10 +61,10 @@ def _print_table(flags: EngineFlags) -> bool:
     print(ROW.format(*("-" * width for width in (9, 17, 27, 8, 6, 6))))
     failures = 0
     for quantization in [flags.quantization] if flags.model or flags.quantization else [None, *get_args(Quantization)]:
-        for finding in _findings(flags, replace(platform, quantization=quantization)):
+        checked = replace(platform, quantization=quantization)
+        for finding in _findings(flags, checked):
             figures = f"{finding.error:.2g}", f"{finding.limit:.2g}", "ok" if finding.passed else "FAILED"
-            precision = quantization or str(platform.dtype).removeprefix("torch.")
-            print(ROW.format(precision, finding.check, finding.subject, *figures), flush=True)
+            print(ROW.format(checked.precision, finding.check, finding.subject, *figures), flush=True)
             failures += not finding.passed
     print(f"\n{failures} check(s) failed." if failures else "\nAll checks passed.")
     return not failures

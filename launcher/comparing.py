@@ -54,8 +54,7 @@ def compare(flags: EngineFlags, file: Path) -> bool:
 
 
 def _precision(flags: EngineFlags) -> str:
-    dtype = select_platform(flags.platform, flags.kernels, flags.dtype).dtype
-    return flags.quantization or str(dtype).removeprefix("torch.")
+    return select_platform(flags.platform, flags.kernels, flags.dtype, flags.quantization).precision
 
 
 def _lines(file: Path, flags: EngineFlags) -> list[Line]:

@@ -1,6 +1,6 @@
 """Which function serves each op. `kernels_torch` defines what the ops compute."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 
@@ -40,6 +40,11 @@ class Kernels:
     def sources(self) -> dict[str, str]:
         """Each op's kernel set, such as {"conv": "triton"}, read off the function that will run."""
         return {op.name: _source(getattr(self, op.name)) for op in fields(self)}
+
+
+def batch_invariant(sources: Mapping[str, str]) -> bool:
+    """Of `Kernels.sources()`. Vendor kernels make no such promise."""
+    return not any("vendor" in source for source in sources.values())
 
 
 def torch_kernels() -> Kernels:

@@ -34,6 +34,11 @@ class Platform:
         """Whether the kernels compile at first use. They also read their tables on the device, as graphs need."""
         return "torch" not in self.kernels.sources().values()
 
+    @property
+    def precision(self) -> str:
+        """Of the decoder's projections, by the name that flags and messages use."""
+        return self.quantization or str(self.dtype).removeprefix("torch.")
+
     def free_memory(self) -> int:
         """The bytes that this process could still allocate on the device."""
         if not self.is_gpu:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...platforms import Platform
+from ...platforms.kernels import batch_invariant
 from ..loading import Model
 from ..media.picture import CELL, Picture
 from ..model.config import DecoderConfig, LayerType
@@ -83,7 +84,7 @@ class Probe:
             captured = Runner(decoder, None, platform, ROWS, True)
             logits(captured, trees[::-1])  # a replay must leave nothing behind
             yield finding("graph replay", logits(captured, trees))
-        if not batch_invariant(platform):
+        if not batch_invariant(platform.kernels.sources()):
             return
         state, root = trees
         alone = [[replace(state, children=(child,))] for child in state.children]
@@ -123,11 +124,6 @@ def standard_probe(platform: Platform) -> Probe:
     }
     vision = VisionConfig.model_validate({"vision_config": tower})
     return Probe.shaped_like(DecoderConfig.model_validate(text), vision, platform)
-
-
-def batch_invariant(platform: Platform) -> bool:
-    """Vendor kernels make no such promise."""
-    return not any("vendor" in source for source in platform.kernels.sources().values())
 
 
 def segment(length: int, first: int = 0, causal: bool = False, children: tuple[Segment, ...] = ()) -> Segment:

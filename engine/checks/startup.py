@@ -6,10 +6,11 @@ import time
 import torch
 
 from ...errors import StartupError
+from ...platforms.kernels import batch_invariant
 from ..decisions.errors import RequestError
 from ..engine import Engine
 from .finding import Finding
-from .probe import ROWS, Probe, batch_invariant, segment
+from .probe import ROWS, Probe, segment
 from .witness import largest_gap
 
 COMPANY = (100, 200, 900)  # rows beside a question. A GEMM is chosen by the rows in its batch.
@@ -40,7 +41,7 @@ def check_at_startup(engine: Engine) -> None:
 
 def same_bits_in_company(engine: Engine) -> list[Finding]:
     """The whole model as it serves, graphs and all: one question alone, and then in larger batches."""
-    if not batch_invariant(engine.platform):
+    if not batch_invariant(engine.platform.kernels.sources()):
         return []
     question, longest = segment(33), min(engine.room.slab_rows, engine.model.config.max_position_embeddings) - 33
     forests = [[question], *([segment(rows), question] for rows in sorted({min(each, longest) for each in COMPANY}))]

@@ -24,7 +24,7 @@ def check_memory(
 ) -> None:
     """Refuse a model whose weights alone cannot fit, and name a precision in which they would."""
     needed, free = loaded_bytes(config, vision, platform, dummy), platform.free_memory()
-    precision = platform.quantization or str(platform.dtype).removeprefix("torch.")
+    precision = platform.precision
     if config.quantization_config and not dummy:
         log.warning(
             "The %s weights are decoded to %s as they load, and take %s. This saves download size, not GPU memory.",
