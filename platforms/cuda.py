@@ -70,7 +70,7 @@ def _most_rows(rows: int, columns: int) -> float:
 
 
 def hopper_tiles(processors: int) -> Tiles:
-    """The costs were timed on an H200, at the 27B's shapes; those in int8 are rougher."""
+    """The bf16 costs were timed on an H200, at the 27B's shapes. Those in int8 are estimates."""
 
     def tile(rows: int, columns: int, **more: Any) -> GemmTile:
         return GemmTile(rows=rows, columns=columns, overlap=True, most_rows=_most_rows(rows, columns), **more)
