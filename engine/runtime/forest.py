@@ -1,7 +1,7 @@
 """Segments: the one form that every request takes."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -44,6 +44,16 @@ class Size(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class Thought:
+    """Asks for tokens to be generated after a segment."""
+
+    last_token: int  # of the prompt. It follows the segment's text, and decoding starts by reading it.
+    seed: int
+    budget: int  # tokens
+    hear: Callable[[int], bool]  # takes each token, on the scheduler's thread, and says whether to go on
+
+
+@dataclass(frozen=True, eq=False)
 class Segment:
     """A run of tokens that sees all of its ancestors, and never its siblings."""
 
@@ -53,6 +63,8 @@ class Segment:
     reads: tuple[Read, ...] = ()  # in order of offset
     children: tuple["Segment", ...] = ()
     pictures: tuple[tuple[int, Picture], ...] = ()  # each with its first token's offset; it gives their embeddings
+    thought: Thought | None = None  # only in a leaf, of a causal tree that has no reads
+    lasting: bool = False  # a root that opens every prompt, so the state cache never drops it
 
     @cached_property
     def size(self) -> Size:
