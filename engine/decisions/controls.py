@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .errors import RequestError
+
+ThinkMode = Literal["auto", "never", "always", "hybrid", "plain", "think"]  # three, and then their aliases
+ThoughtGeneration = Literal["auto", "stream", "chunked"]
+FirstRead = Literal["plain", "thinking"]
 
 
 class _Control(NamedTuple):

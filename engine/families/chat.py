@@ -10,6 +10,7 @@ from string import ascii_uppercase
 from torch import Tensor
 
 from ...errors import StartupError
+from ...kernels_torch.sample import Sampling
 from ..decisions.errors import QuestionError
 from ..decisions.questions import MAX_OPTIONS, Noul, Selection
 from ..decisions.request import STANDARD, Request
@@ -32,6 +33,7 @@ class Chat:
     media: tuple[str, ...] = ()
     grammar = STANDARD
     can_think = False
+    sampling: Sampling | None = None
     caveats: tuple[str, ...] = ()
     question_types = SELECTIONS
     attention_mode: AttentionMode = "causal"

@@ -6,6 +6,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
 from torch import Tensor
 
 from ...errors import StartupError
+from ...kernels_torch.sample import Sampling
 from ..decisions.errors import QuestionError
 from ..decisions.questions import Box, Noul, Selection, Track
 from ..decisions.request import STANDARD, Request
@@ -35,6 +36,7 @@ class D3:
     media: tuple[str, ...] = ("image", "video")
     grammar = STANDARD
     can_think = False
+    sampling: Sampling | None = None
     caveats: tuple[str, ...] = ()
 
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig) -> None:

@@ -4,6 +4,7 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
+from ...kernels_torch.sample import Sampling
 from ..decisions.request import Grammar, Request
 from ..model.config import DecoderConfig, Shape
 from ..model.weights import Weights
@@ -21,6 +22,7 @@ class Family(Protocol):
     question_types: tuple[QuestionType, ...]
     grammar: Grammar
     can_think: bool  # the model, that is. The engine runs no thoughts.
+    sampling: Sampling | None  # of its thoughts; None if it cannot think
     caveats: tuple[str, ...]  # where its answers fall short of the model's own, for start-up and /v1/models
 
     def token_limit(self, long_context: bool) -> int:

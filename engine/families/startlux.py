@@ -28,7 +28,7 @@ from .family import SELECTIONS, head_of
 from .passage import Passage, Shown
 from .prepared import AnotherRound, AttentionMode, Prepared, Reading, shares_state
 from .prompt import Row, far_too_long, within
-from .startlux_config import StartLuxConfig
+from .startlux_config import AutoThink, StartLuxConfig
 from .startlux_evidence import Evidence
 from .startlux_wording import Ballot, noul_text, score_text
 
@@ -60,6 +60,8 @@ class StartLux:
         kind = self.settings.kind(checkpoint)
         self.attention_mode: AttentionMode = "noncausal_full_attention" if kind == "instant" else "causal"
         self.can_think = kind != "instant"
+        self.auto_think = self.settings.auto_think or AutoThink(think_mode="never" if kind == "v1" else "auto")
+        self.sampling = self.auto_think.sampling.for_device() if self.can_think else None
         self.caveats: tuple[str, ...] = (NO_THOUGHTS,) if kind == "autothink" else ()
         self.knock_out = self.settings.wide_choice or KnockOut()
 
