@@ -7,11 +7,13 @@ import torch
 from ..errors import StartupError
 from ..platforms import Platform
 from .families import Family, open_family
+from .families.family import head_of
 from .families.prepared import shares_state
 from .model.checkpoint import Checkpoint
 from .model.config import DecoderConfig, Shape
 from .model.decoder import Decoder, check_fit
 from .model.footprint import check_memory
+from .model.layers import Head
 from .model.vision import VisionTower
 from .model.vision_config import PREFIX, VisionConfig
 from .model.weights import (
@@ -26,8 +28,9 @@ from .model.weights import (
 )
 from .runtime.buckets import LARGEST_SLAB
 from .runtime.encoder import Encoder
-from .runtime.memory import cache_size
+from .runtime.executor import Capacity, Executor
 from .runtime.runner import Runner
+from .runtime.sizing import with_cache
 
 
 @dataclass(frozen=True)
@@ -61,17 +64,26 @@ class Model:
         weights = dummy_weights(shapes, place) if dummy else stored_weights(checkpoint, shapes, compression, place)
         return cls(checkpoint, config, vision, family, weights, dummy)
 
-    def load(self, platform: Platform, max_rows: int, graphs: bool, cache_bytes: int | None) -> Runner:
+    def load(
+        self, platform: Platform, max_rows: int, graphs: bool, cache_bytes: int | None, max_thoughts: int = 0
+    ) -> Runner:
         try:
-            readout, encoder = self.family.readout(self.weights), None
+            readout, encoder, head = self.family.readout(self.weights), None, None
+            if self.family.sampling and max_thoughts:
+                head = Head(self.weights(head_of(self.config)), self.family.sampling, platform)
             with with_progress(self.weights, _network_shapes(self.config, self.vision)) as weights:
-                decoder = Decoder(weights, readout, self.config, platform)
+                decoder = Decoder(weights, readout, self.config, platform, head)
                 if self.vision:
                     encoder = Encoder(VisionTower(within(weights, PREFIX), self.vision, platform))
-            cache_bytes = cache_size(cache_bytes, platform) if shares_state(self.family.attention_mode) else 0
             # With no graph the host launches every kernel, and a GPU gets through one graph's rows sooner than that.
             step_rows = min(2 * max_rows, LARGEST_SLAB) if graphs else max_rows
-            return Runner(decoder, encoder, platform, max_rows, graphs, cache_bytes, step_rows)
+            capacity, mode = (
+                Capacity(max_rows, step_rows, graphs, thoughts=max_thoughts if head else 0),
+                self.family.attention_mode,
+            )
+            if shares_state(mode):
+                capacity = with_cache(capacity, decoder, cache_bytes, causal=mode != "prefix_bidir")
+            return Runner(Executor(decoder, capacity), encoder)
         except torch.OutOfMemoryError as error:
             raise StartupError(f"{self.checkpoint.name} does not fit in the free memory of the GPU") from error
 

@@ -51,6 +51,7 @@ def gemm_shapes(config: DecoderConfig, platform: Platform) -> list[GemmShape]:
     listening = replace(platform, kernels=replace(platform.kernels, linear=listen))
     readout = torch.zeros(1, config.hidden_size, device=place)
     decoder = Decoder(dummy_weights(config.tensor_shapes(), place), readout, config, listening)
+    decoder.reserve(slots=0, pages=0)
     planned = plan([one_token()], make_buckets(1))
     batch = planned.layout.view(torch.from_numpy(planned.tables).to(place))
     finish(decoder.forward([decoder.embed(batch.slabs[0].tokens)], batch))

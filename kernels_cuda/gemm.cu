@@ -1,6 +1,6 @@
 // The int8 GEMM. One thread feeds a ring of shared-memory stages by TMA, and GROUPS warpgroups multiply them by wgmma.
 //
-// gemm.py defines the tile (GROUPS, BLOCKS, COLUMNS, STAGES), the EPILOGUE, `multiply`, and how blocks pair up:
+// gemm.py defines the tile (GROUPS, BLOCKS, COLUMNS, STAGES), the EPILOGUE, x's PLANES, `multiply`, and how blocks pair up:
 //   SHARERS = 2  They take neighbouring columns. Each loads half of their rows of x, for both.
 //   SPLIT = 2    They take one tile, and half of K each. They add their int32 sums, which is exact.
 
@@ -140,6 +140,12 @@ template <typename Item> INLINE void trade(Item& left, Item& right) {
     if (odd) left = given; else right = given;
 }
 
+// A token's second plane is the next row, which the thread four lanes on holds. Only the first row's result counts.
+INLINE float join_planes(int sum) {
+    if constexpr (PLANES == 1) return sum;
+    return (float)sum + (float)__shfl_down_sync(~0u, sum, 4) * (1.0f / FINE);
+}
+
 // Writes a thread's share of one row of a strip. `column` is the first of the four that it holds after the trade.
 INLINE void write(void* out, long long row_offset, int column, float2 left, float2 right, bool live) {
     if constexpr (EPILOGUE == ADD) {
@@ -162,7 +168,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_gemm(
 ) {
     extern __shared__ __align__(1024) char memory[];
     Shared& shared = *(Shared*)memory;
-    int rows = *row_count, group = __shfl_sync(~0u, threadIdx.x / 128, 0), thread = threadIdx.x % 128;
+    int rows = *row_count * PLANES, group = __shfl_sync(~0u, threadIdx.x / 128, 0), thread = threadIdx.x % 128;
     if (threadIdx.x < STAGES) shared.full[threadIdx.x].init(1), shared.empty[threadIdx.x].init(4 * GROUPS * SHARERS);
     if (SHARERS > 1) sync_cluster(); else __syncthreads();
     Work work(rows, columns, panels);
@@ -183,7 +189,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_gemm(
             auto below = [](int i) { return i / 2 * 64 + i % 2 * 8; };
             float row_scales[2 * BLOCKS];
 #pragma unroll
-            for (int i = 0; i < 2 * BLOCKS; ++i) row_scales[i] = __ldcg(x_scales + min(top + below(i), rows - 1));
+            for (int i = 0; i < 2 * BLOCKS; ++i)
+                row_scales[i] = __ldcg(x_scales + min(top + below(i), rows - 1) / PLANES);
             float2 fetched = *(const float2*)(weight_scales + min(corner.y + 2 * thread, columns - 2));
 
             Sums sums;
@@ -204,11 +211,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_gemm(
                     auto scaled = [&](int half) {
                         const int* two = &sums[i / 2][8 * strip + 4 * half + i % 2 * 2];
                         float2 scale = scales[8 * strip + 4 * half + quarter];
-                        return make_float2(two[0] * row_scales[i] * scale.x, two[1] * row_scales[i] * scale.y);
+                        return make_float2(join_planes(two[0]) * row_scales[i] * scale.x,
+                                           join_planes(two[1]) * row_scales[i] * scale.y);
                     };
                     int row = top + below(i);
-                    write(out, (long long)row * out_stride, column + quarter % 2 * 8 + quarter / 2 * 4, scaled(0), scaled(1),
-                          row < rows && column < columns);
+                    write(out, (long long)(row / PLANES) * out_stride, column + quarter % 2 * 8 + quarter / 2 * 4,
+                          scaled(0), scaled(1), row < rows && row % PLANES == 0 && column < columns);
                 }
             }
         }

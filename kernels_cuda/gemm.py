@@ -6,7 +6,7 @@ from math import ceil
 
 from torch import Tensor
 
-from ..kernels_torch.int8 import PANEL, Int8Rows, Int8Weight
+from ..kernels_torch.int8 import FINE, PANEL, Int8Rows, Int8Weight
 from ..kernels_torch.linear import Activation, Epilogue, Weight
 from ..kernels_torch.tables import Rows
 from .compiler import compiled
@@ -50,7 +50,7 @@ class Tile:
 class Int8Gemm:
     def __init__(self, tile: Tile) -> None:
         self.tile, self._cluster = tile, tile.sharers * tile.split
-        self._kernels: dict[str, tuple[Kernel, int]] = {}  # for each epilogue, with the clusters that run at once
+        self._kernels: dict[tuple[str, int], tuple[Kernel, int]] = {}  # with the clusters that run at once
 
     def __call__(
         self, x: Activation, weight: Weight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor]
@@ -58,8 +58,8 @@ class Int8Gemm:
         assert isinstance(x, Int8Rows)
         assert isinstance(weight, Int8Weight)
         assert bias is None
-        tile, (kernel, resident) = self.tile, self._kernel(epilogue)
-        tiles = ceil(len(x) / tile.rows) * ceil(len(weight) / (tile.sharers * tile.columns))
+        tile, (kernel, resident) = self.tile, self._kernel(epilogue, x.planes)
+        tiles = ceil(len(x.values) / tile.rows) * ceil(len(weight) / (tile.sharers * tile.columns))
         kernel(
             self._cluster * (tiles if tile.split > 1 else min(tiles, resident)),  # a split cluster takes only one tile
             tensor_map(x.values, [tile.rows // 2, PANEL]), tensor_map(weight.panels, [1, tile.columns, PANEL]),
@@ -69,20 +69,20 @@ class Int8Gemm:
     def suits(self, epilogue: str, columns: int, depth: int) -> bool:
         return epilogue in EPILOGUES and columns % STRIP == 0 and depth >= self.tile.split * PANEL
 
-    def cubin(self, epilogue: str) -> bytes:
-        folder = files(__package__)
-        headers = {"hopper.cuh": (folder / "hopper.cuh").read_text(), "tile.cuh": _tile_header(self.tile, epilogue)}
+    def cubin(self, epilogue: str, planes: int = 1) -> bytes:
+        folder, tile = files(__package__), _tile_header(self.tile, epilogue, planes)
+        headers = {"hopper.cuh": (folder / "hopper.cuh").read_text(), "tile.cuh": tile}
         return compiled((folder / "gemm.cu").read_text(), headers, "sm_90a")
 
-    def _kernel(self, epilogue: str) -> tuple[Kernel, int]:
-        if epilogue not in self._kernels:
+    def _kernel(self, epilogue: str, planes: int) -> tuple[Kernel, int]:
+        if (variant := (epilogue, planes)) not in self._kernels:
             threads, shared_bytes = 128 * (self.tile.groups + 1), self.tile.shared_bytes(self.tile.stages)
-            kernel = Kernel(self.cubin(epilogue), "int8_gemm", threads, shared_bytes, self._cluster, overlap=True)
-            self._kernels[epilogue] = kernel, kernel.resident_clusters(self._cluster)
-        return self._kernels[epilogue]
+            kernel = Kernel(self.cubin(*variant), "int8_gemm", threads, shared_bytes, self._cluster, overlap=True)
+            self._kernels[variant] = kernel, kernel.resident_clusters(self._cluster)
+        return self._kernels[variant]
 
 
-def _tile_header(tile: Tile, epilogue: str) -> str:
+def _tile_header(tile: Tile, epilogue: str, planes: int) -> str:
     """The instruction names every one of its accumulators, so its text depends on the tile."""
     names = ("groups", "blocks", "columns", "stages", "sharers", "split")
     count = tile.columns // 2
@@ -92,7 +92,7 @@ def _tile_header(tile: Tile, epilogue: str) -> str:
         enum Epilogue {{ {", ".join(EPILOGUES).upper()} }};
         constexpr Epilogue EPILOGUE = {epilogue.upper()};
         constexpr int {", ".join(f"{name.upper()} = {getattr(tile, name)}" for name in names)};
-        constexpr int SHARED_BYTES = {tile.shared_bytes(tile.stages)};
+        constexpr int SHARED_BYTES = {tile.shared_bytes(tile.stages)}, PLANES = {planes}, FINE = {FINE};
 
         INLINE void multiply(int (&sums)[{count}], u64 x, u64 weight, int adding) {{
             asm volatile(

@@ -6,7 +6,7 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from ..kernels_torch.int8 import LARGEST, SMALLEST_PEAK, Int8Rows
+from ..kernels_torch.int8 import FINE, LARGEST, SMALLEST_PEAK, Int8Rows
 from ..kernels_torch.tables import Rows
 from .program import LANES, Argument, Launcher, Program
 
@@ -32,19 +32,18 @@ def gated_norm_int8(
     return _launch("gated_norm_int8", x.flatten(1), arguments, rows, launch, head=x.shape[2])
 
 
-def program(width: int, head: int) -> Program:
+def program(width: int, head: int, planes: int = 1) -> Program:
     """Of the workgroups that cover a row in the fewest turns, the smallest."""
     turns = ceil(width / RUN / MOST_THREADS)
     threads = ceil(width / RUN / turns / LANES) * LANES
-    return Program.of(
-        "quantise.hip", threads, WIDTH=width, HEAD=head, LARGEST=LARGEST, SMALLEST_PEAK=f"{SMALLEST_PEAK}f"
-    )
+    limits: dict[str, int | str] = {"LARGEST": LARGEST, "FINE": FINE, "SMALLEST_PEAK": f"{SMALLEST_PEAK}f"}
+    return Program.of("quantise.hip", threads, WIDTH=width, HEAD=head, PLANES=planes, **limits)
 
 
 def _launch(
     kernel: str, x: Tensor, arguments: tuple[Argument, ...], rows: Rows[Tensor], launch: Launcher, head: int = RUN
 ) -> Int8Rows:
-    out = Int8Rows.empty(len(x), x.shape[1], x.device)
+    out = Int8Rows.empty(len(x), x.shape[1], x.device, rows.planes)
     results = out.values, out.scales, rows.count, out.values.stride(0)
-    launch(program(x.shape[1], head), kernel, len(x), (x, *arguments, *results))
+    launch(program(x.shape[1], head, rows.planes), kernel, len(x), (x, *arguments, *results))
     return out

@@ -3,7 +3,7 @@
 // A thread holds runs of 16 channels in registers, so four adjacent threads hold one block of the rotation.
 // Threads exchange values only within 32 lanes, so NVRTC compiles this file too.
 //
-// Constants: the row's WIDTH, THREADS, the HEAD size of the gated norm, SMALLEST_PEAK and LARGEST.
+// Constants: the row's WIDTH, THREADS, the HEAD size of the gated norm, PLANES, SMALLEST_PEAK, LARGEST and FINE.
 #include "portable.h"
 
 constexpr int RUN = 16, RUNS = (WIDTH / RUN + THREADS - 1) / THREADS;  // of each thread
@@ -77,7 +77,7 @@ INLINE void rotate(Run& values) {
   EACH_CHANNEL values.at[i] *= 0.125f;
 }
 
-INLINE void rotate_and_round(Run (&row)[RUNS], signed char* values, float* scale_out) {
+INLINE void rotate_and_round(Run (&row)[RUNS], signed char* values, int stride, float* scale_out) {
   unsigned peak = bits_of(SMALLEST_PEAK);
   EACH_RUN {
     rotate(row[run]);
@@ -85,10 +85,14 @@ INLINE void rotate_and_round(Run (&row)[RUNS], signed char* values, float* scale
   }
   float scale = float_of(across_row(peak, Larger())) / LARGEST, stretch = 1.0f / scale;
   if (thread_id() == 0) *scale_out = scale;
-  EACH_RUN if (start_of(run) < WIDTH) {
+  UNROLLED for (int plane = 0; plane < PLANES; plane++, stretch = FINE) EACH_RUN if (start_of(run) < WIDTH) {
     Pack<unsigned, RUN / 4> rounded = {};
-    EACH_CHANNEL rounded.at[i / 4] |= (bits_of(row[run].at[i] * stretch + ROUNDER) & 255) << i % 4 * 8;
-    store(reinterpret_cast<unsigned*>(values + start_of(run)), rounded);
+    EACH_CHANNEL {
+      float steps = row[run].at[i] * stretch, shifted = steps + ROUNDER;
+      rounded.at[i / 4] |= (bits_of(shifted) & 255) << i % 4 * 8;
+      row[run].at[i] = steps - (shifted - ROUNDER);  // what is left for the next plane
+    }
+    store(reinterpret_cast<unsigned*>(values + plane * stride + start_of(run)), rounded);
   }
 }
 
@@ -97,7 +101,7 @@ KERNEL(THREADS) quantise(const bf16* x, signed char* values, float* scales, cons
   if (index >= *row_count) return;
   Run row[RUNS];
   EACH_RUN row[run] = read(x + index * WIDTH, run);
-  rotate_and_round(row, values + index * values_stride, scales + index);
+  rotate_and_round(row, values + index * PLANES * values_stride, values_stride, scales + index);
 }
 
 // `source`, unless it is null, receives the row before its rotation.
@@ -116,7 +120,7 @@ KERNEL(THREADS) rms_norm_int8(
     EACH_CHANNEL row[run].at[i] = widened(normed.at[i] = narrowed(row[run].at[i] * shrink * gains[run].at[i]));
     if (source && start_of(run) < WIDTH) store(source + index * WIDTH + start_of(run), normed);
   }
-  rotate_and_round(row, values + index * values_stride, scales + index);
+  rotate_and_round(row, values + index * PLANES * values_stride, values_stride, scales + index);
 }
 
 KERNEL(THREADS) gated_norm_int8(
@@ -134,5 +138,5 @@ KERNEL(THREADS) gated_norm_int8(
       row[run].at[i] = widened(narrowed(row[run].at[i] * shrink * (gains.at[i] * (z * sigmoid(z)))));
     }
   }
-  rotate_and_round(row, values + index * values_stride, scales + index);
+  rotate_and_round(row, values + index * PLANES * values_stride, values_stride, scales + index);
 }

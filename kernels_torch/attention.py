@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .rope import KeyValues
-from .tables import NONE, Rows, Span
+from .tables import NONE, PAGE, Rows, Span, Step
 
 Attention = Callable[[Tensor, KeyValues, Tensor | None, float, Tensor, Rows[Tensor]], Tensor]
 
@@ -35,4 +35,18 @@ def attention(
         mixed = scores.softmax(-1).view(kv_heads, -1, keys.shape[1]) @ values
         mixed = mixed.view(-1, chunk.size, dim).transpose(0, 1)
         out[here] = mixed if gate is None else mixed * gate[here].float().sigmoid()
+    return out
+
+
+def attention_step(q: Tensor, memory: KeyValues, gate: Tensor | None, scale: float, step: Step[Tensor]) -> Tensor:
+    """As `attention`, for one token of each thought. A row sees its thought's pages."""
+    out, (kv_heads, _, dim) = torch.empty_like(q), memory.keys.shape
+    for row in range(int(step.rows.count)):
+        *earlier, (last, _) = step.pages[step.seats[row], : step.page_counts[row]].tolist()
+        visible = [slice(page * PAGE, page * PAGE + size) for page, size in earlier]
+        visible.append(slice(last * PAGE, int(step.key_rows[row]) + 1))
+        keys, values = (torch.cat([part[:, seen] for seen in visible], 1).float() for part in memory)
+        scores = (q[row].float() * scale).view(kv_heads, -1, dim) @ keys.mT
+        mixed = (scores.softmax(-1) @ values).view(-1, dim)
+        out[row] = mixed if gate is None else mixed * gate[row].float().sigmoid()
     return out

@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .slots import Slots
-from .tables import HISTORY, NONE, Slab
+from .tables import HISTORY, NONE, Tokens
 
 UNIT_EPS = 1e-6
 
 
-def conv(x: Tensor, tails: Slots, taps: Tensor, unit_heads: int, slab: Slab[Tensor]) -> Tensor:
+def conv(x: Tensor, tails: Slots, taps: Tensor, unit_heads: int, slab: Tokens[Tensor]) -> Tensor:
     """silu of the convolution, with the first `unit_heads` heads (queries and keys) then scaled to unit length.
 
     x is [rows, heads, dim], each of the tails [HISTORY, heads, dim], and taps [HISTORY + 1, heads, dim], oldest first.

@@ -4,7 +4,7 @@
     S = S + k (beta * (v - S^T k))^T
     o = S^T q / sqrt(dim)
 
-A segment starts from its parent's final S. `_step` solves a whole chunk of these updates at once.
+A segment starts from its parent's final S. `delta_step` does just that; `_chunk` solves 64 updates at once.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .slots import Slots
-from .tables import CHUNK, NONE, Run, Slab
+from .tables import CHUNK, NONE, Run, Slab, Step
 
 
 class Gates(NamedTuple):
@@ -39,14 +39,28 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, sla
             query, key = (x[chunk].float().transpose(0, 1).repeat_interleave(group, 0) for x in (q, k))
             g = gates.rate * F.softplus(gates.a[chunk].float() + gates.bias)
             beta = gates.b[chunk].float().sigmoid()
-            mixed, state = _step(query * dim**-0.5, key, v[chunk].float().transpose(0, 1), g.T, beta.T, state)
+            mixed, state = _chunk(query * dim**-0.5, key, v[chunk].float().transpose(0, 1), g.T, beta.T, state)
             out[chunk] = mixed.transpose(0, 1)
         if run.store_slot != NONE:
             states.at(run.store_slot).copy_(state)
     return out
 
 
-def _step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+def delta_step(q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, step: Step[Tensor]) -> Tensor:
+    """As `delta_rule`, for one token of each thought."""
+    out = v.new_empty(v.shape)
+    group, dim = v.shape[1] // k.shape[1], k.shape[2]
+    for row, slot in enumerate(step.tail_slots[: int(step.rows.count)].tolist()):
+        query, key = (x[row].float().repeat_interleave(group, 0)[..., None] for x in (q, k))
+        g = gates.rate * F.softplus(gates.a[row].float() + gates.bias)
+        state, beta = states.at(slot), gates.b[row].float().sigmoid()
+        state *= g.exp()[:, None, None]
+        state += key * (beta[:, None] * (v[row] - (state * key).sum(1)))[:, None]
+        out[row] = (state * query).sum(1) * dim**-0.5
+    return out
+
+
+def _chunk(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """q, k and v are [heads, rows, dim]; g and beta are [heads, rows]."""
     total, beta = g.cumsum(1)[..., None], beta[..., None]
     from_start = total.exp()  # how much of the incoming state is left at each row

@@ -2,6 +2,9 @@
 
 A few channels of a trained model are far larger than the rest, and would use up the whole scale. So both operands are
 first rotated, 64 channels at a time, by a Hadamard matrix. That spreads the outliers and leaves the product unchanged.
+
+Decoding feeds its own errors back, so there an activation gets a second plane of bytes, which holds what the first one
+rounded away. That is finer than bf16, and the sums stay exact.
 """
 
 import math
@@ -18,22 +21,27 @@ from .tables import Rows
 ROTATION = 64  # channels that are rotated together
 PANEL = 128  # channels that a GEMM reads in one step
 LARGEST = 127
+FINE = 128  # steps of the second plane to one of the first
 SMALLEST_PEAK = 1e-12  # gives a row of zeros a scale
 PACKED_ROWS = 2048  # weight rows quantised at once, which bounds the fp32 copy
 
 
 @dataclass(frozen=True)
 class Int8Rows:
-    values: Tensor  # [rows, channels]. Rows lie a whole number of panels apart.
+    values: Tensor  # [rows * planes, channels], a token's planes together. Rows lie a whole number of panels apart.
     scales: Tensor  # [rows], fp32
     source: Tensor | None = None  # the rows before rotation, where a projection in full precision reads them too
 
     def __len__(self) -> int:
         return len(self.scales)
 
+    @property
+    def planes(self) -> int:
+        return len(self.values) // len(self.scales)
+
     @classmethod
-    def empty(cls, rows: int, channels: int, device: torch.device) -> "Int8Rows":
-        values = torch.empty(rows, channels + -channels % PANEL, dtype=torch.int8, device=device)
+    def empty(cls, rows: int, channels: int, device: torch.device, planes: int = 1) -> "Int8Rows":
+        values = torch.empty(rows * planes, channels + -channels % PANEL, dtype=torch.int8, device=device)
         return cls(values[:, :channels], torch.empty(rows, dtype=torch.float32, device=device))
 
     def index_select(self, dim: int, index: Tensor) -> "Int8Rows":
@@ -63,9 +71,9 @@ class Int8Weight:
 
 
 def quantise(x: Tensor, rows: Rows[Tensor]) -> Int8Rows:
-    out = Int8Rows.empty(len(x), x.shape[1], x.device)
+    out, planes = Int8Rows.empty(len(x), x.shape[1], x.device, rows.planes), rows.planes
     for chunk in rows.slices():
-        out.values[chunk], out.scales[chunk] = _rotate_and_round(x[chunk])
+        out.values[chunk.start * planes : chunk.stop * planes], out.scales[chunk] = _rotate_and_round(x[chunk], planes)
     return out
 
 
@@ -91,7 +99,15 @@ def _hadamard(device: torch.device) -> Tensor:
     return torch.where(parity == 1, -1.0, 1.0) / math.sqrt(ROTATION)
 
 
-def _rotate_and_round(x: Tensor) -> tuple[Tensor, Tensor]:
+def _rotate_and_round(x: Tensor, planes: int = 1) -> tuple[Tensor, Tensor]:
     rotated = rotate(x)
     scales = rotated.abs().amax(1).clamp_min(SMALLEST_PEAK) / LARGEST
-    return (rotated / scales[:, None]).round().to(torch.int8), scales
+    steps = rotated / scales[:, None]
+    if planes == 2:
+        steps = torch.stack([steps, (steps - steps.round()) * FINE], 1).flatten(0, 1)
+    return steps.round().to(torch.int8), scales
+
+
+def joined(rows: Tensor, planes: int) -> Tensor:
+    """Values, or their sums, in fp32 with a row for each token."""
+    return rows.float() if planes == 1 else rows[0::2].float() + rows[1::2].float() / FINE

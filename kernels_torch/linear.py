@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .int8 import Int8Rows, Int8Weight
+from .int8 import Int8Rows, Int8Weight, joined
 from .tables import Rows
 
 # fp32 holds any sum of this many int8 products exactly. torch's own int8 product is far slower on many CPUs.
@@ -28,12 +28,13 @@ def linear(
 
 
 def product(x: Activation, weight: Weight, chunk: slice) -> Tensor:
-    """In fp32. In int8 the sums are exact, and each of the three steps after them rounds once, in this order."""
+    """In fp32. In int8 the sums are exact, and each step after them rounds once, in this order."""
     if isinstance(x, Int8Rows) and isinstance(weight, Int8Weight):
-        matrix = weight.matrix[:, : x.values.shape[1]]
-        pieces = zip(x.values[chunk].split(EXACT_DEPTH, 1), matrix.split(EXACT_DEPTH, 1), strict=True)
+        values = x.values[chunk.start * x.planes : chunk.stop * x.planes]
+        matrix = weight.matrix[:, : values.shape[1]]
+        pieces = zip(values.split(EXACT_DEPTH, 1), matrix.split(EXACT_DEPTH, 1), strict=True)
         sums = torch.stack([F.linear(a.float(), b.float()).int() for a, b in pieces]).sum(0)
-        return sums.float() * x.scales[chunk, None] * weight.scales
+        return joined(sums, x.planes) * x.scales[chunk, None] * weight.scales
     assert isinstance(x, Tensor)
     assert isinstance(weight, Tensor)
     return F.linear(x[chunk].clone(), weight).float()  # a fresh copy: BLAS rounding can depend on alignment

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .norm import normalise
-from .tables import Slab
+from .tables import Tokens
 
 
 class Rotary(NamedTuple):
@@ -29,18 +29,19 @@ class KeyValues(NamedTuple):
 
 
 def rope(
-    q: Tensor, k: Tensor, v: Tensor, norm: HeadNorm | None, rotary: Rotary, memory: KeyValues, slab: Slab[Tensor]
+    q: Tensor, k: Tensor, v: Tensor, norm: HeadNorm | None, rotary: Rotary, memory: KeyValues, slab: Tokens[Tensor]
 ) -> Tensor:
     """Return the finished queries, and put the keys and values in `memory`. Inputs are [rows, heads, dim]."""
     out = q.new_empty(q.shape)
-    keys, values = (part[:, slab.first_row :].transpose(0, 1) for part in memory)
+    keys, values = (part.transpose(0, 1) for part in memory)
     for chunk in slab.rows.slices():
         query, key = q[chunk].float(), k[chunk].float()
         if norm is not None:
             query, key = normalise(query, norm.query_gain, norm.eps), normalise(key, norm.key_gain, norm.eps)
         positions = slab.positions[chunk][:, rotary.axes].long()  # [rows, pairs]
         cos, sin = rotary.cos.gather(0, positions)[:, None], rotary.sin.gather(0, positions)[:, None]
-        out[chunk], keys[chunk], values[chunk] = _turn(query, cos, sin), _turn(key, cos, sin), v[chunk]
+        out[chunk], places = _turn(query, cos, sin), slab.key_rows[chunk].long()
+        keys[places], values[places] = _turn(key, cos, sin).to(keys.dtype), v[chunk].to(values.dtype)
     return out
 
 

@@ -10,7 +10,6 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 CHUNK = 64  # most rows in a chunk; chunks restart at each segment
 HISTORY = 3  # earlier rows that DeltaNet's convolution reads
-LEVELS = 2  # DeltaNet scans per slab: first parents, then their children
 KEPT = 1 << 24  # slot KEPT + i is the state cache's slot i; lower slots belong to the pass
 PAGE = 64  # rows of keys and values in a page of the state cache
 MAX_OPTIONS = 255
@@ -64,6 +63,13 @@ class Move(NamedTuple):
     saving: int  # into the page, and not out of it
 
 
+class Page(NamedTuple):
+    """Keys and values that a thought sees in the state cache."""
+
+    page: int
+    size: int
+
+
 class Table(Protocol):
     def tolist(self) -> Any: ...
 
@@ -77,6 +83,7 @@ class Rows(Generic[Array]):
 
     count: Array  # [1]
     chunks: Array  # [capacity, Chunk]
+    planes: int = 1  # bytes for each of their values in int8; see `Int8Rows`
 
     def live_chunks(self) -> list[Chunk]:
         return [chunk for chunk in map(Chunk._make, self.chunks.tolist()) if chunk.size]
@@ -86,16 +93,23 @@ class Rows(Generic[Array]):
 
 
 @dataclass(frozen=True)
-class Slab(Generic[Array]):
-    """Consecutive rows of a pass, which go through each op together."""
+class Tokens(Generic[Array]):
+    """Rows that go through each op together."""
+
+    rows: Rows[Array]
+    positions: Array  # [rows, 3]: time, height, width
+    key_rows: Array  # [rows]: where attention's memory takes each row's key and value
+    history: Array  # [chunks, HISTORY, Earlier], oldest first
+    tail_slots: Array  # [chunks]: the slot that takes the inputs up to the chunk's end, or NONE
+
+
+@dataclass(frozen=True)
+class Slab(Tokens[Array]):
+    """Consecutive rows of a pass."""
 
     first_row: int  # in the pass
     tokens: Array  # [rows]
-    positions: Array  # [rows, 3]: time, height, width
-    rows: Rows[Array]
-    history: Array  # [chunks, HISTORY, Earlier], oldest first
-    tail_slots: Array  # [chunks]: the slot that takes the inputs up to the chunk's end, or NONE
-    runs: Array  # [LEVELS, chunks, Run]
+    runs: Array  # [levels, chunks, Run]: parents are scanned a level before their children
     twigs: Array  # [chunks, Run]: runs of one chunk that hand nothing on, as most questions are. They go last.
     read_rows: Array  # [reads]: the rows whose logits are wanted
     reads: Rows[Array]  # those rows once gathered, each a chunk of its own
@@ -111,3 +125,20 @@ class Batch(Generic[Array]):
     moves: Array  # [capacity, Move]
     row_capacity: int  # with room for the rows that come from the state cache
     slot_capacity: int
+
+
+@dataclass(frozen=True)
+class Step(Tokens[Array]):
+    """One token of each thought: a pass of one slab, in which each row is a chunk.
+
+    It works in the state cache. DeltaNet updates a row's tail slot in place, and attention's memory is the pages.
+    """
+
+    seats: Array  # [rows]
+    draws: Array  # [rows]: for sampling
+    page_counts: Array  # [rows]: the last of these pages ends at the row's own key
+    pages: Array  # [seats, capacity, Page]
+
+    @property
+    def slabs(self) -> list["Step[Array]"]:
+        return [self]

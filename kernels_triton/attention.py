@@ -75,12 +75,12 @@ def _attention(
                 key, value = tl.load(span_keys + tile), tl.load(span_values + tile)
             else:
                 key, value = key_tiles.load([key_start + first, 0]), value_tiles.load([key_start + first, 0])
-            peak, weight, total = _absorb(tl.dot(query, key.T), value, peak, weight, total, SCALE)
+            peak, weight, total = absorb(tl.dot(query, key.T), value, peak, weight, total, SCALE)
         for first in tl.range(seen_by_all, key_count, KEYS, num_stages=1):
             index = first + tl.arange(0, KEYS)
             tile = tl.minimum(index, key_count - 1)[:, None] * DIM + dims  # keys past the end repeat the last one
             scores = tl.where(index[None, :] < seen, tl.dot(query, tl.load(span_keys + tile).T), float("-inf"))
-            peak, weight, total = _absorb(scores, tl.load(span_values + tile), peak, weight, total, SCALE)
+            peak, weight, total = absorb(scores, tl.load(span_values + tile), peak, weight, total, SCALE)
         span = parent
 
     total *= (1.0 / weight)[:, None]
@@ -91,7 +91,7 @@ def _attention(
 
 
 @triton.jit
-def _absorb(scores, value, peak, weight, total, SCALE: tl.constexpr):
+def absorb(scores, value, peak, weight, total, SCALE: tl.constexpr):
     """Fold one tile of keys into the running softmax."""
     new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
     shares, kept = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)

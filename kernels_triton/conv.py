@@ -20,12 +20,12 @@ PROGRAM_CHANNELS = 1024
 
 
 def conv(
-    x: Tensor, tails: Slots, taps: Tensor, unit_heads: int, slab: tables.Slab[Tensor], *, launch: Launch
+    x: Tensor, tails: Slots, taps: Tensor, unit_heads: int, slab: tables.Tokens[Tensor], *, launch: Launch
 ) -> Tensor:
     out = x.new_empty(x.shape)
     _, heads, dim = x.shape
-    together = PROGRAM_CHANNELS // dim
-    _conv[(triton.cdiv(heads, together), tables.CHUNK // PROGRAM_ROWS, len(slab.rows.chunks))](
+    together, longest = PROGRAM_CHANNELS // dim, 1 if isinstance(slab, tables.Step) else tables.CHUNK
+    _conv[(triton.cdiv(heads, together), triton.cdiv(longest, PROGRAM_ROWS), len(slab.rows.chunks))](
         x, *tails, taps, out, slab.rows.chunks, slab.history, slab.tail_slots, x.stride(0),
         HEADS=heads, UNIT_HEADS=unit_heads, TOGETHER=together, DIM=dim, ROWS=PROGRAM_ROWS, EPS=UNIT_EPS,
         **launch.options,

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..kernels_torch import tables
 from ..kernels_torch.delta_rule import Gates
 from ..kernels_torch.slots import Slots
-from .maths import LOG2_E
+from .maths import LOG2_E, softplus
 from .overlap import take_turn
 from .tables import CHUNK, NONE, load_chunk, load_run, slot_address
 from .tiles import Launch, ScanTile
@@ -37,9 +37,8 @@ def delta_rule(
     _solve[(heads, chunks)](
         q, k, *gates, inverses, scores, factors, slab.rows.chunks, gates.a.stride(0), **shape, **solve.options
     )
-    for runs, tile in zip(
-        (*slab.runs, slab.twigs), (replace(scan, stages=scan.parent_stages), scan, twig), strict=True
-    ):
+    tiles = [replace(scan, stages=scan.parent_stages), *[scan] * (len(slab.runs) - 1), twig]
+    for runs, tile in zip((*slab.runs, slab.twigs), tiles, strict=True):
         values, is_twig = min(tile.values, dim), runs is slab.twigs
         _scan[(dim // values, heads, chunks if is_twig else min(chunks, RUNS_AT_ONCE))](
             q, k, v, inverses, scores, factors, *states, out, runs, len(runs),
@@ -65,7 +64,7 @@ def _solve(
     # Rows past the chunk's end get no decay and no update, so the state passes through them unchanged.
     gate_rows = rows * gate_stride + head
     step = tl.load(a + start * gate_stride + gate_rows, live, 0.0).to(tl.float32) + tl.load(bias + head)
-    decay = tl.cumsum(tl.where(live, tl.load(rate + head) * LOG2_E * _softplus(step), 0.0))
+    decay = tl.cumsum(tl.where(live, tl.load(rate + head) * LOG2_E * softplus(step), 0.0))
     beta = tl.where(live, tl.sigmoid(tl.load(b + start * gate_stride + gate_rows, live, 0.0).to(tl.float32)), 0.0)
     tl.store(factors + entry * (2 * CHUNK) + rows, decay)
     tl.store(factors + entry * (2 * CHUNK) + CHUNK + rows, beta)
@@ -78,13 +77,6 @@ def _solve(
     tl.store(scores + entry * (CHUNK * CHUNK) + square, (tl.dot(query, key.T) * between).to(key.dtype))
     inverse = _invert_unit_lower(tl.dot(key, key.T) * between * beta[:, None])
     tl.store(inverses + entry * (CHUNK * CHUNK) + square, inverse.to(key.dtype))
-
-
-@triton.jit
-def _softplus(x):
-    small = tl.exp(-tl.abs(x))
-    # log(1 + small) loses the digits of a tiny argument; its series keeps them.
-    return tl.maximum(x, 0.0) + tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1.0 + small))
 
 
 @triton.jit

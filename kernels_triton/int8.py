@@ -20,6 +20,7 @@ from .tiles import RowTile
 
 ROTATION = tl.constexpr(int8.ROTATION)
 LARGEST = tl.constexpr(int8.LARGEST)
+FINE = tl.constexpr(int8.FINE)
 SMALLEST_PEAK = tl.constexpr(int8.SMALLEST_PEAK)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in a float's low bits
 FEWEST_BLOCKS = 16  # that the matrix units take
@@ -39,11 +40,11 @@ def gated_norm_int8(
     x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Tensor], *, launch: RowTile
 ) -> Int8Rows:
     _, heads, dim = x.shape
-    out = Int8Rows.empty(len(x), heads * dim, x.device)
+    out = Int8Rows.empty(len(x), heads * dim, x.device, rows.planes)
     block = max(triton.next_power_of_2(heads), FEWEST_BLOCKS * int8.ROTATION // dim)
     _gated_quantise[(min(len(x), launch.programs),)](
         x, gate, gain, out.values, out.scales, rows.count, eps, gate.stride(0), out.values.stride(0),
-        HEADS=heads, BLOCK=block, DIM=dim, STAGES=launch.stages, **launch.options,
+        HEADS=heads, BLOCK=block, DIM=dim, PLANES=rows.planes, STAGES=launch.stages, **launch.options,
     )  # fmt: skip
     return out
 
@@ -51,12 +52,12 @@ def gated_norm_int8(
 def _launch(
     x: Tensor, gain: Tensor | None, eps: float, source: Tensor | None, rows: Rows[Tensor], launch: RowTile
 ) -> Int8Rows:
-    out, blocks = Int8Rows.empty(len(x), x.shape[1], x.device), x.shape[1] // int8.ROTATION
+    out, blocks = Int8Rows.empty(len(x), x.shape[1], x.device, rows.planes), x.shape[1] // int8.ROTATION
     head = max(FEWEST_BLOCKS, triton.next_power_of_2(blocks) // 2)
     tail = max(FEWEST_BLOCKS, triton.next_power_of_2(max(1, blocks - head)))
     _quantise[(min(len(x), launch.programs),)](
         x, gain, source, out.values, out.scales, rows.count, eps, out.values.stride(0),
-        WIDTH=x.shape[1], HEAD=head, TAIL=tail, STAGES=launch.stages, **launch.options,
+        WIDTH=x.shape[1], HEAD=head, TAIL=tail, PLANES=rows.planes, STAGES=launch.stages, **launch.options,
     )  # fmt: skip
     return replace(out, source=source)
 
@@ -64,7 +65,8 @@ def _launch(
 @triton.jit
 def _quantise(
     x, gain, source, values, scales, row_count, eps, values_stride,
-    WIDTH: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr, PLANES: tl.constexpr, STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """With a gain, an RMS norm comes first."""
     count, hadamard = tl.load(row_count), _hadamard()
@@ -85,14 +87,15 @@ def _quantise(
 
         turned_head, turned_tail = tl.dot(head, hadamard), tl.dot(tail, hadamard)
         stretch = _keep_scale(scales + row, tl.maximum(_peak(turned_head), _peak(turned_tail)))
-        tl.store(values + row * values_stride + at_head, _rounded(turned_head * stretch), in_head)
-        tl.store(values + row * values_stride + at_tail, _rounded(turned_tail * stretch), in_tail)
+        _store(values + row * PLANES * values_stride + at_head, values_stride, turned_head * stretch, in_head, PLANES)
+        _store(values + row * PLANES * values_stride + at_tail, values_stride, turned_tail * stretch, in_tail, PLANES)
 
 
 @triton.jit
 def _gated_quantise(
     x, gate, gain, values, scales, row_count, eps, gate_stride, values_stride,
-    HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, PLANES: tl.constexpr, STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     count, hadamard, at = tl.load(row_count), _hadamard(), _channels(0, BLOCK * DIM // ROTATION)
     take_turn(OVERLAP)
@@ -101,7 +104,7 @@ def _gated_quantise(
         normed = gated_row(x + row * (HEADS * DIM), gate + row * gate_stride, gain, eps, HEADS, BLOCK, DIM)
         turned = tl.dot(normed.reshape(BLOCK * DIM // ROTATION, ROTATION), hadamard)
         stretch = _keep_scale(scales + row, _peak(turned))
-        tl.store(values + row * values_stride + at, _rounded(turned * stretch), at < HEADS * DIM)
+        _store(values + row * PLANES * values_stride + at, values_stride, turned * stretch, at < HEADS * DIM, PLANES)
 
 
 @triton.jit
@@ -133,6 +136,13 @@ def _keep_scale(target, peak):
     scale = tl.maximum(peak.to(tl.float32, bitcast=True), SMALLEST_PEAK, tl.PropagateNan.ALL) / LARGEST
     tl.store(target, scale)
     return 1.0 / scale
+
+
+@triton.jit
+def _store(target, stride, steps, live, PLANES: tl.constexpr):
+    tl.store(target, _rounded(steps), live)
+    if PLANES == 2:
+        tl.store(target + stride, _rounded((steps - (steps + ROUNDER - ROUNDER)) * FINE), live)
 
 
 @triton.jit

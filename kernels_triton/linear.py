@@ -7,13 +7,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..kernels_torch.int8 import Int8Rows, Int8Weight
+from ..kernels_torch.int8 import FINE, Int8Rows, Int8Weight
 from ..kernels_torch.linear import Activation, Epilogue, Weight
 from ..kernels_torch.tables import Rows
 from .overlap import take_turn
 from .tiles import GemmTiles
 
 GROUP = tl.constexpr(12)  # most row tiles that run side by side, to share weight tiles in L2
+FINE_STEP = tl.constexpr(1 / FINE)
 GELU_SLOPE = tl.constexpr(math.sqrt(8 / math.pi))
 
 
@@ -24,7 +25,7 @@ def linear(
     inputs, x_scales = (x.values, x.scales) if isinstance(x, Int8Rows) else (x, None)
     matrix, scales = (weight.panels, weight.scales) if isinstance(weight, Int8Weight) else (weight, None)
     begin, depth = 0, inputs.shape[1]
-    for tile, end in tiles.choose(len(x), len(weight), depth, adding=epilogue == "add"):
+    for tile, end in tiles.choose(len(inputs), len(weight), depth, adding=epilogue == "add"):
         stripe, target = matrix[..., begin:end, :], out[:, begin // 2 if epilogue == "swiglu" else begin :]
         operands = (inputs, stripe)
         if tiles.descriptors:
@@ -32,11 +33,11 @@ def linear(
                 TensorDescriptor.from_tensor(inputs, [tile.rows, tile.depth]),
                 TensorDescriptor.from_tensor(stripe, [1, tile.columns, tile.depth][-stripe.dim() :]),
             )
-        _gemm[(triton.cdiv(len(x), tile.rows) * triton.cdiv(end - begin, tile.columns),)](
+        _gemm[(triton.cdiv(len(inputs), tile.rows) * triton.cdiv(end - begin, tile.columns),)](
             *operands, x_scales, *(None if each is None else each[begin:] for each in (scales, bias)), target,
             rows.count, end - begin, depth, inputs.stride(0), matrix.stride(-2), matrix.stride(0), out.stride(0),
             BM=tile.rows, BN=tile.columns, BK=tile.depth, DIES=tiles.dies, DESCRIPTORS=tiles.descriptors,
-            EPILOGUE=epilogue, enable_fp_fusion=scales is None, **tile.options,
+            PLANES=len(inputs) // len(x), EPILOGUE=epilogue, enable_fp_fusion=scales is None, **tile.options,
         )  # fmt: skip
         begin = end
 
@@ -45,10 +46,10 @@ def linear(
 def _gemm(
     x, weight, x_scales, weight_scales, bias, out, row_count, N, K, x_stride, weight_stride, panel_stride, out_stride,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DIES: tl.constexpr, DESCRIPTORS: tl.constexpr,
-    EPILOGUE: tl.constexpr, OVERLAP: tl.constexpr,
+    PLANES: tl.constexpr, EPILOGUE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     INT8: tl.constexpr = x_scales is not None
-    M = tl.load(row_count)
+    M = tl.load(row_count) * PLANES
     take_turn(OVERLAP)
     row_tiles, column_tiles = tl.cdiv(M, BM), tl.cdiv(N, BN)
     if tl.program_id(0) >= row_tiles * column_tiles:
@@ -76,15 +77,19 @@ def _gemm(
             total = tl.dot(tl.load(x + step * BK + x_tile), tile, total, out_dtype=total.dtype)
 
     sums = total.to(tl.float32)
+    if PLANES == 2:  # from here on, a row is a token
+        sums *= tl.where(tl.arange(0, BM) % 2 == 0, 1.0, FINE_STEP)[:, None]
+        sums, first_row, M = tl.sum(tl.reshape(sums, (BM // 2, 2, BN)), 1), first_row // 2, M // 2
+        rows = tl.minimum(tl.arange(0, BM // 2), M - 1 - first_row)
     if INT8:
         sums *= tl.load(x_scales + first_row + rows)[:, None]
         sums *= tl.load(weight_scales + first_column + columns)[None, :]
     out += first_row.to(tl.int64) * out_stride
     if EPILOGUE == "swiglu":
-        gate, up = tl.split(tl.reshape(sums, (BM, BN // 2, 2)))
+        gate, up = tl.split(tl.reshape(sums, (BM // PLANES, BN // 2, 2)))
         _write(out, out_stride, gate * tl.sigmoid(gate) * up, None, M - first_row, n * (BN // 2), N // 16 * 8, EPILOGUE)
     else:  # in halves, so that the residual's tile fits in registers beside the sums
-        left, right = tl.split(tl.permute(tl.reshape(sums, (BM, 2, BN // 2)), (0, 2, 1)))
+        left, right = tl.split(tl.permute(tl.reshape(sums, (BM // PLANES, 2, BN // 2)), (0, 2, 1)))
         _write(out, out_stride, left, bias, M - first_row, first_column, N, EPILOGUE)
         _write(out, out_stride, right, bias, M - first_row, first_column + BN // 2, N, EPILOGUE)
 

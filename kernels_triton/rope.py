@@ -5,22 +5,21 @@ import triton.language as tl
 from torch import Tensor
 
 from ..kernels_torch.rope import HeadNorm, KeyValues, Rotary
-from ..kernels_torch.tables import Slab
+from ..kernels_torch.tables import Tokens
 from .overlap import take_turn
 from .tiles import Launch
 
 
 def rope(
-    q: Tensor, k: Tensor, v: Tensor, norm: HeadNorm | None, rotary: Rotary, memory: KeyValues, slab: Slab[Tensor],
+    q: Tensor, k: Tensor, v: Tensor, norm: HeadNorm | None, rotary: Rotary, memory: KeyValues, slab: Tokens[Tensor],
     *, launch: Launch,
 ) -> Tensor:  # fmt: skip
     """q, k and v are slices of one projection, so they share a row stride."""
     out = q.new_empty(q.shape)
-    keys, values = (part[:, slab.first_row :] for part in memory)
     query_gain, key_gain, eps = norm or (None, None, 0.0)
     _rope[(len(q),)](
-        q, k, v, out, keys, values, query_gain, key_gain, eps, *rotary, slab.positions, slab.rows.count,
-        q.stride(0), keys.stride(0),
+        q, k, v, out, *memory, query_gain, key_gain, eps, *rotary, slab.positions, slab.key_rows, slab.rows.count,
+        q.stride(0), memory.keys.stride(0),
         HEADS=q.shape[1], KV_HEADS=k.shape[1], DIM=q.shape[2], PAIRS=len(rotary.axes), **launch.options,
     )  # fmt: skip
     return out
@@ -28,7 +27,7 @@ def rope(
 
 @triton.jit
 def _rope(
-    q, k, v, out, keys, values, query_gain, key_gain, eps, cos_table, sin_table, axes, positions, row_count,
+    q, k, v, out, keys, values, query_gain, key_gain, eps, cos_table, sin_table, axes, positions, key_rows, row_count,
     row_stride, head_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -36,15 +35,15 @@ def _rope(
     take_turn(OVERLAP)
     if row >= count:
         return
-    pairs = tl.arange(0, PAIRS)[None, :]
+    pairs, place = tl.arange(0, PAIRS)[None, :], tl.load(key_rows + row).to(tl.int64)
     angles = tl.load(positions + row * 3 + tl.load(axes + pairs)) * PAIRS + pairs
     cos, sin = tl.load(cos_table + angles), tl.load(sin_table + angles)
     _turn(q + row * row_stride, out + row * (HEADS * DIM), DIM, query_gain, eps, cos, sin, HEADS, DIM)
-    _turn(k + row * row_stride, keys + row * DIM, head_stride, key_gain, eps, cos, sin, KV_HEADS, DIM)
+    _turn(k + row * row_stride, keys + place * DIM, head_stride, key_gain, eps, cos, sin, KV_HEADS, DIM)
 
     heads, dims = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None], tl.arange(0, DIM)[None, :]
     value = tl.load(v + row * row_stride + (heads * DIM + dims), heads < KV_HEADS)
-    tl.store(values + row * DIM + (heads.to(tl.int64) * head_stride + dims), value, heads < KV_HEADS)
+    tl.store(values + place * DIM + (heads.to(tl.int64) * head_stride + dims), value, heads < KV_HEADS)
 
 
 @triton.jit

@@ -94,10 +94,11 @@ class Tiles:
     gemm: GemmTiles
     int8_gemm: GemmTiles  # each as deep as a panel
     attention: tuple[AttentionTile, ...]  # the first that suits a model and a slab. All give the same bits.
+    attention_step: AttentionTile
     solve: Launch
     scan: ScanTile
     twig: ScanTile
     quantise: RowTile
     rms_norm_int8: RowTile
     gated_norm_int8: RowTile
-    rowwise: Launch  # norms, RoPE, the convolution, copies and the readout
+    rowwise: Launch  # norms, RoPE, the convolution, copies, DeltaNet's step, the readout and sampling

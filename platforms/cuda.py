@@ -98,6 +98,7 @@ def hopper_tiles(processors: int) -> Tiles:
             ),
             AttentionTile(keys=64, warps=4, stages=3, descriptors=True, overlap=True),
         ),
+        attention_step=AttentionTile(keys=64, warps=4, overlap=True),
         solve=Launch(warps=4, overlap=True),
         scan=ScanTile(values=64, warps=4, parent_stages=3, overlap=True),
         twig=ScanTile(values=64, warps=4, overlap=True),
@@ -120,6 +121,7 @@ def portable_tiles(processors: int) -> Tiles:
         gemm=GemmTiles(candidates=gemm, processors=processors),
         int8_gemm=GemmTiles(candidates=at_panel_depth(gemm), processors=processors),
         attention=(AttentionTile(keys=32, warps=8),),
+        attention_step=AttentionTile(keys=32, warps=4),
         solve=Launch(warps=4),
         scan=ScanTile(values=64, warps=4),  # 32 values fault on an H200 with Triton 3.6
         twig=ScanTile(values=64, warps=4),

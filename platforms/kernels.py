@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from ..errors import StartupError
-from ..kernels_torch import attention, conv, delta_rule, int8, linear, norm, pages, readout, rope
+from ..kernels_torch import attention, conv, delta_rule, int8, linear, norm, pages, readout, rope, sample
 from ..kernels_torch.attention import Attention
 from ..kernels_torch.delta_rule import Gates
 from ..kernels_torch.int8 import Int8Rows
 from ..kernels_torch.linear import Gemm
 from ..kernels_torch.rope import HeadNorm, KeyValues, Rotary
+from ..kernels_torch.sample import Sampling
 from ..kernels_torch.slots import Slots
-from ..kernels_torch.tables import Rows, Slab
+from ..kernels_torch.tables import Rows, Slab, Step, Tokens
 from ..kernels_triton.tiles import Tiles
 from .gemms import Candidate, Gemms
 from .tuning_table import TuningTable
@@ -30,12 +31,15 @@ class Kernels:
     quantise: Callable[[Tensor, Rows[Tensor]], Int8Rows]
     rms_norm_int8: Callable[[Tensor, Tensor, float, torch.dtype, bool, Rows[Tensor]], Int8Rows]
     gated_norm_int8: Callable[[Tensor, Tensor, Tensor, float, Rows[Tensor]], Int8Rows]
-    rope: Callable[[Tensor, Tensor, Tensor, HeadNorm | None, Rotary, KeyValues, Slab[Tensor]], Tensor]
+    rope: Callable[[Tensor, Tensor, Tensor, HeadNorm | None, Rotary, KeyValues, Tokens[Tensor]], Tensor]
     move_pages: Callable[[KeyValues, KeyValues, Tensor], None]
     attention: Attention
-    conv: Callable[[Tensor, Slots, Tensor, int, Slab[Tensor]], Tensor]
+    conv: Callable[[Tensor, Slots, Tensor, int, Tokens[Tensor]], Tensor]
     delta_rule: Callable[[Tensor, Tensor, Tensor, Gates, Slots, Slab[Tensor]], Tensor]
     readout: Callable[[Tensor, Tensor, Tensor], Tensor]
+    attention_step: Callable[[Tensor, KeyValues, Tensor | None, float, Step[Tensor]], Tensor]
+    delta_step: Callable[[Tensor, Tensor, Tensor, Gates, Slots, Step[Tensor]], Tensor]
+    sample: Callable[[Tensor, Tensor, Sampling, Rows[Tensor]], Tensor]
 
     def sources(self) -> dict[str, str]:
         """Each op's kernel set, such as {"conv": "triton"}, read off the function that will run."""
@@ -62,12 +66,28 @@ def torch_kernels() -> Kernels:
         conv=conv.conv,
         delta_rule=delta_rule.delta_rule,
         readout=readout.readout,
+        attention_step=attention.attention_step,
+        delta_step=delta_rule.delta_step,
+        sample=sample.sample,
     )
 
 
 def triton_kernels(tiles: Tiles, more_gemms: Sequence[Candidate] = (), table: TuningTable | None = None) -> Kernels:
     try:  # imported here, so that the CPU path runs where Triton does not install
-        from ..kernels_triton import attention, conv, delta_rule, int8, linear, norm, pages, readout, rope
+        from ..kernels_triton import (
+            attention,
+            attention_step,
+            conv,
+            delta_rule,
+            delta_step,
+            int8,
+            linear,
+            norm,
+            pages,
+            readout,
+            rope,
+            sample,
+        )
     except ImportError as error:
         raise StartupError(
             f"the Triton kernels cannot be imported ({error}). Install the triton package that goes with this build "
@@ -93,6 +113,9 @@ def triton_kernels(tiles: Tiles, more_gemms: Sequence[Candidate] = (), table: Tu
         conv=partial(conv.conv, launch=tiles.rowwise),
         delta_rule=partial(delta_rule.delta_rule, solve=tiles.solve, scan=tiles.scan, twig=tiles.twig),
         readout=partial(readout.readout, launch=tiles.rowwise),
+        attention_step=partial(attention_step.attention_step, tile=tiles.attention_step),
+        delta_step=partial(delta_step.delta_step, launch=tiles.rowwise),
+        sample=partial(sample.sample, launch=tiles.rowwise),
     )
 
 

@@ -52,10 +52,11 @@ def hip_gemms(processors: int) -> list[Candidate]:
     gemm = Gemm(HIP_TILES, processors, _dies(processors, "gfx942"), runtime.launch)
     runtime.probe(gemm.program(64, 64, int8=True, epilogue="store"), "gemm")
     for precision, choices in (("bf16", HIP_TILES), ("int8", HIP_TILES + HIP_SPLIT_TILES)):
-        candidates.append(Candidate("hip", "by estimate", precision, replace(gemm, tiles=choices), gemm.suits))
+        candidate = partial(Candidate, "hip", precision=precision, suits=gemm.suits, most_planes=1)
+        candidates.append(candidate("by estimate", run=replace(gemm, tiles=choices)))
         for tile in choices:
             alone, most_rows = replace(gemm, tiles=(tile,)), math.inf if tile.rows else SHORT_PASS
-            candidates.append(Candidate("hip", tile.name, precision, alone, gemm.suits, most_rows=most_rows))
+            candidates.append(candidate(tile.name, run=alone, most_rows=most_rows))
     return candidates
 
 
@@ -97,6 +98,7 @@ def tiles(processors: int, architecture: str = "gfx942") -> Tiles:
         gemm=GemmTiles(candidates=gemm, processors=processors, dies=dies),
         int8_gemm=GemmTiles(candidates=at_panel_depth(gemm), processors=processors, dies=dies),
         attention=(one_head,) if architecture == "gfx90a" else (two_heads, one_head),  # two would spill there
+        attention_step=AttentionTile(keys=32, warps=4, backend=mfma),
         solve=Launch(warps=4, backend=mfma),
         scan=ScanTile(values=32, warps=4, backend=mfma),
         twig=ScanTile(values=64, warps=4, backend=mfma),

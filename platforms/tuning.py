@@ -146,4 +146,5 @@ def _output(platform: Platform, shape: GemmShape, count: int) -> Tensor:
 
 def _rows(platform: Platform, count: int) -> Rows[Tensor]:
     chunks = [Chunk(start, CHUNK, span=0, offset=start) for start in range(0, count, CHUNK)]
-    return Rows(*(torch.tensor(table, dtype=torch.int32, device=platform.device.place) for table in ([count], chunks)))
+    on_device = partial(torch.tensor, dtype=torch.int32, device=platform.device.place)
+    return Rows(on_device([count]), on_device(chunks))

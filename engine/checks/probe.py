@@ -7,17 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...kernels_torch.sample import Sampling
 from ...platforms import Platform
 from ...platforms.kernels import batch_invariant
 from ..loading import Model
 from ..media.picture import CELL, Picture
 from ..model.config import DecoderConfig, LayerType
 from ..model.decoder import Decoder, finish
+from ..model.layers import Head
 from ..model.vision import VisionTower
 from ..model.vision_config import PREFIX, VisionConfig
 from ..model.weights import READOUT, Weights, dummy_weights, within
 from ..runtime.encoder import Encoder
-from ..runtime.forest import Read, Segment, text_positions
+from ..runtime.executor import Capacity, Executor
+from ..runtime.forest import Read, Segment, Thought, text_positions
+from ..runtime.job import Job
 from ..runtime.runner import Runner
 from .finding import Finding
 from .witness import Witness, largest_gap
@@ -25,6 +29,8 @@ from .witness import Witness, largest_gap
 ROWS = 256  # a slab that holds the whole forest
 TOKENS = 256  # ids that every vocabulary has
 OPTIONS = 8
+SLOTS, PAGES = 4, 8  # of the state cache
+SAMPLING = Sampling(temperature=20.0, top_k=20, top_p=0.95)  # hot, since the embedding stands in for a head
 LAYERS = 4  # Qwen3.5's first attention layer is its fourth
 
 
@@ -53,27 +59,38 @@ class Probe:
         return cls(config, vision, weights, weights(READOUT))
 
     def check_ops(
-        self, platform: Platform, every_gemm: bool = True, rows: int = ROWS, cache: bool = True
+        self,
+        platform: Platform,
+        every_gemm: bool = True,
+        rows: int = ROWS,
+        cache: bool = True,
+        thoughts: bool = True,
     ) -> list[Finding]:
         """Each op that the layers call, against its definition. The platform's kernels must not be torch's own."""
         witness = Witness(platform.kernels, every_gemm)
-        watched = replace(platform, kernels=witness.kernels)
-        decoder, trees = Decoder(self.weights, self.readout, self.config, watched), _forest()
-        runner = Runner(decoder, None, watched, rows, False, _cache_bytes(decoder) if cache else 0)
+        watched, trees = replace(platform, kernels=witness.kernels), _forest()
+        capacity = Capacity(rows, slots=SLOTS, pages=PAGES, thoughts=2 * thoughts) if cache else Capacity(rows)
+        runner = Runner(Executor(self._decoder(watched), capacity))
         for _ in range(1 + cache):  # a miss, then a hit
             finish(runner.run(trees))
+        if capacity.thoughts:
+            _think(runner, [3, 62])
         if self.vision:
             finish(Encoder(VisionTower(within(self.weights, PREFIX), self.vision, watched)).encode([_picture()]))
         return witness.findings
 
     def check_bits(self, platform: Platform, graphs: bool) -> Iterator[Finding]:
         """The error is the largest change in a logit."""
-        decoder, trees = Decoder(self.weights, self.readout, self.config, platform), _forest()
+        decoder, trees = self._decoder(platform), _forest()
+
+        def runner(rows: int = ROWS, graphs: bool = False, cached: bool = False) -> Runner:
+            cache = {"slots": SLOTS, "pages": PAGES, "thoughts": 2} if cached else {}
+            return Runner(Executor(decoder, Capacity(rows, graphs=graphs, keeps_states=cached, **cache)))
 
         def logits(runner: Runner, *forests: Sequence[Segment]) -> Tensor:
             return torch.tensor([read for forest in forests for read in finish(runner.run(forest))])
 
-        plain = Runner(decoder, None, platform, ROWS, False)
+        plain = runner()
         first = logits(plain, trees)
 
         def finding(subject: str, *results: Tensor) -> Finding:
@@ -81,7 +98,7 @@ class Probe:
 
         yield finding("a second time", logits(plain, trees))
         if graphs:
-            captured = Runner(decoder, None, platform, ROWS, True)
+            captured = runner(graphs=True)
             logits(captured, trees[::-1])  # a replay must leave nothing behind
             yield finding("graph replay", logits(captured, trees))
         if not batch_invariant(platform.kernels.sources()):
@@ -89,9 +106,15 @@ class Probe:
         state, root = trees
         alone = [[replace(state, children=(child,))] for child in state.children]
         yield finding("each question alone", logits(plain, *alone, [root]))
-        yield finding("in 64-row slabs", logits(Runner(decoder, None, platform, 64, False), trees))
-        cached = Runner(decoder, None, platform, ROWS, graphs, _cache_bytes(decoder))
+        yield finding("in 64-row slabs", logits(runner(rows=64), trees))
+        cached = runner(graphs=graphs, cached=True)
         yield finding("cache miss and hit", logits(cached, trees), logits(cached, trees))
+        changed = _think(cached, [3])[0] != _think(cached, [62, 3])[1]
+        yield Finding("same bits", "a thought alone and in company", float(changed), 0)
+
+    def _decoder(self, platform: Platform) -> Decoder:
+        head = Head(self.weights("embed_tokens.weight")[:TOKENS], SAMPLING, platform)
+        return Decoder(self.weights, self.readout, self.config, platform, head)
 
 
 def standard_probe(platform: Platform) -> Probe:
@@ -139,6 +162,27 @@ def _forest() -> list[Segment]:
     return [segment(70, children=questions), segment(9, causal=True)]
 
 
+def _think(runner: Runner, lengths: Sequence[int]) -> list[list[int]]:
+    """A few tokens after questions of these lengths, on one state."""
+    heard: list[list[int]] = [[] for _ in lengths]
+
+    def leaf(length: int, tokens: list[int]) -> Segment:
+        def hear(token: int) -> bool:
+            tokens.append(token)
+            return True
+
+        return replace(segment(length, 70, causal=True), reads=(), thought=Thought(1, length, 4, hear))
+
+    assert runner.thinking, "the probe's runner has seats"
+    runner.thinking.add(Job([segment(70, causal=True, children=tuple(map(leaf, lengths, heard)))]))
+    [(_, [tree])] = runner.thinking.take_seats(device_is_idle=True)
+    finish(runner.run([tree]))
+    runner.thinking.begin(tree)
+    while runner.thinking.step():
+        pass
+    return heard
+
+
 def _picture() -> Picture:
     """Of more patches than a chunk has rows."""
     picture = Picture((3 * CELL, 6 * CELL))
@@ -148,8 +192,3 @@ def _picture() -> Picture:
 
 def _with_layers(config: DecoderConfig, kinds: Sequence[LayerType]) -> DecoderConfig:
     return config.model_copy(update={"layer_types": tuple(kinds), "num_hidden_layers": len(kinds)})
-
-
-def _cache_bytes(decoder: Decoder) -> int:
-    """Enough for the forest's state."""
-    return 4 * max(decoder.bytes_per_slot, decoder.bytes_per_page)

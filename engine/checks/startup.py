@@ -27,7 +27,8 @@ def check_at_startup(engine: Engine) -> None:
     try:
         # Random weights: a kernel's faults follow its shapes, and the limits are then known to suit the values.
         probe, rows = Probe.shaped_like(model.config, model.vision, platform), min(ROWS, engine.room.slab_rows)
-        findings += probe.check_ops(platform, every_gemm=False, rows=rows, cache=engine.card.reads_state_once)
+        cache, thoughts = engine.card.reads_state_once, engine.room.thought_tokens > 0
+        findings += probe.check_ops(platform, every_gemm=False, rows=rows, cache=cache, thoughts=thoughts)
     except (torch.OutOfMemoryError, RequestError):  # a runner turns the first into the second
         log.warning("Too little memory is left to check each kernel. `oneread check` with the same flags does that.")
     if failed := [each for each in findings if not each.passed]:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels_torch.int8 import LARGEST, Int8Rows
+from ...kernels_torch.int8 import LARGEST, Int8Rows, joined
 from ...kernels_torch.linear import Activation, Epilogue, Weight
 from ...kernels_torch.rope import KeyValues
 from ...kernels_torch.slots import Slots
-from ...kernels_torch.tables import Rows, Slab
+from ...kernels_torch.tables import Rows, Tokens
 from ...platforms.gemms import Candidate, Gemms, GemmShape
 from ...platforms.kernels import Kernels, torch_kernels
 from .finding import Finding
@@ -48,9 +48,11 @@ class Witness:
         if op == "readout":
             asked = torch.arange(actual.shape[1], device=actual.device) < arguments[-1][:, 1:]
             errors.append(_row_error(actual.where(asked, 0), expected.where(asked, 0)))
+        elif op == "sample":
+            errors.append(float((actual != expected).any()))
         elif actual is not None:
-            rows = next(each for each in arguments if isinstance(each, Rows | Slab))
-            errors.append(_result_error(actual, expected, rows.rows if isinstance(rows, Slab) else rows))
+            rows = next(each for each in arguments if isinstance(each, Rows | Tokens))
+            errors.append(_result_error(actual, expected, rows.rows if isinstance(rows, Tokens) else rows))
         limit = QUANTISED if isinstance(actual, Int8Rows) else CHAINED if op == "delta_rule" else ROUNDED
         self._note(Finding(op, source, max(errors), limit))
         return actual
@@ -61,7 +63,7 @@ class Witness:
         gemms, shape, live = self.selected.linear, GemmShape.of(x, weight, epilogue), int(rows.count)
         assert isinstance(gemms, Gemms), "the torch kernels need no witness"
         start = out.clone() if epilogue == "add" else torch.full_like(out, torch.nan)
-        expected, chosen = _widened(start), gemms.choose(shape, len(x))
+        expected, chosen = _widened(start), gemms.choose(shape, len(x), rows.planes)
         self.reference.linear(_widened(x), _widened(weight), bias, expected, epilogue, rows)
         residual = start[:live] if epilogue == "add" else 0  # a large one would hide a wrong product
 
@@ -72,7 +74,7 @@ class Witness:
             return target[:live]
 
         result = run(chosen, out.copy_(start))
-        for other in _in_use(gemms, shape) if self.every_gemm else ():
+        for other in _in_use(gemms, shape, rows.planes) if self.every_gemm else ():
             gap = largest_gap(run(other, start.clone()), result)
             if "vendor" not in (chosen.source, other.source):
                 self._note(Finding("same bits", f"every {shape.precision} GEMM", gap, 0))
@@ -98,10 +100,10 @@ def largest_gap(first: Tensor, second: Tensor) -> float:
     return _largest((first.float() - second.float()).abs().masked_fill(same, 0))
 
 
-def _in_use(gemms: Gemms, shape: GemmShape) -> list[Candidate]:
+def _in_use(gemms: Gemms, shape: GemmShape, planes: int) -> list[Candidate]:
     """Those that the table picks at any size, and Triton's, among which an untuned GPU picks by estimate."""
     picked = {gemms.choose(shape, rows).name for rows in gemms.table.shapes.get(str(shape), ())}
-    return [each for each in gemms.suiting(shape) if each.name in picked or each.source == "triton"]
+    return [each for each in gemms.suiting(shape, planes) if each.name in picked or each.source == "triton"]
 
 
 def _widened(value: Any) -> Any:
@@ -134,7 +136,7 @@ def _result_error(actual: Any, expected: Any, rows: Rows[Tensor]) -> float:
     live = int(rows.count)
     if not isinstance(actual, Int8Rows):
         return _row_error(actual[:live], expected[:live])
-    ours, theirs = (each.values[:live] * each.scales[:live, None] for each in (actual, expected))
+    ours, theirs = (joined(each.values, each.planes)[:live] * each.scales[:live, None] for each in (actual, expected))
     error = _largest((ours - theirs).abs() / (LARGEST * expected.scales[:live, None]))
     return error if actual.source is None else max(error, _result_error(actual.source, expected.source, rows))
 

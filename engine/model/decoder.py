@@ -1,17 +1,17 @@
-"""The forward pass, from tokens to option logits."""
+"""The forward pass, from tokens to option logits, or to each thought's next token."""
 
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from ...kernels_torch.rope import Rotary
-from ...kernels_torch.tables import Batch
+from ...kernels_torch.tables import Batch, Slab, Step
 from ...platforms import Platform
 from .config import DecoderConfig, LayerType
-from .layers import MLP, RMSNorm
-from .mixers import Attention, DeltaNet, Mixer
+from .layers import MLP, Head, RMSNorm
+from .mixers import Attention, DeltaNet, Mixer, Part, Pass
 from .rotary import rotary_tables
 from .weights import Weights, within
 
@@ -32,17 +32,18 @@ class Layer:
         self.mlp_norm = RMSNorm(weights("post_attention_layernorm.weight"), config, platform)
         self.mlp = MLP(within(weights, "mlp."), platform)
 
-    def forward(self, hidden: list[Tensor], batch: Batch[Tensor], reads_only: bool) -> Steps[None]:
+    def forward(self, hidden: list[Tensor], batch: Pass, reads_only: bool = False) -> Steps[None]:
         """Update each slab's hidden state in place. With `reads_only`, cut it down to the rows that are read."""
         memory, projected = self.mixer.allocate(batch), deque[Any]()
-        for h, slab in zip(hidden, batch.slabs, strict=True):
+        slabs: Sequence[Part] = batch.slabs
+        for h, slab in zip(hidden, slabs, strict=True):
             x = self.mixer_norm.for_projection(h, slab.rows, keep=self.mixer.needs_unquantised_input)
             projected.append(self.mixer.project(x, memory, slab))
             yield
         self.mixer.exchange(memory, batch)
-        for index, slab in enumerate(batch.slabs):
+        for index, slab in enumerate(slabs):
             h, mixed, rows = hidden[index], self.mixer.mix(projected.popleft(), memory, slab), slab.rows
-            if reads_only:
+            if reads_only and isinstance(slab, Slab):
                 h, mixed, rows = h.index_select(0, slab.read_rows), mixed.index_select(0, slab.read_rows), slab.reads
                 hidden[index] = h
             self.mixer.out.add_to(h, mixed, rows)
@@ -51,7 +52,9 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, weights: Weights, readout: Tensor, config: DecoderConfig, platform: Platform) -> None:
+    def __init__(
+        self, weights: Weights, readout: Tensor, config: DecoderConfig, platform: Platform, head: Head | None = None
+    ) -> None:
         rotary = rotary_tables(config, platform.device.place)
         self.embedding = weights("embed_tokens.weight")
         self.layers = [
@@ -59,10 +62,10 @@ class Decoder:
             for index, kind in enumerate(config.layer_types)
         ]
         self.norm = RMSNorm(weights("norm.weight"), config, platform)
-        self.readout, self.kernels = readout.float(), platform.kernels
+        self.readout, self.head = readout.float(), head
+        self.config, self.platform, self.kernels = config, platform, platform.kernels
         self.bytes_per_slot = sum(layer.mixer.bytes_per_slot for layer in self.layers)
         self.bytes_per_page = sum(layer.mixer.bytes_per_page for layer in self.layers)
-        self.reserve(slots=0, pages=0)
 
     @property
     def bytes_per_row(self) -> int:
@@ -88,6 +91,14 @@ class Decoder:
             self.kernels.readout(self.norm(h, slab.reads), self.readout, slab.options)
             for h, slab in zip(hidden, batch.slabs, strict=True)
         ]
+
+    def step(self, tokens: Tensor, step: Step[Tensor]) -> Tensor:
+        """From each thought's last token to its next."""
+        assert self.head, "only a model that thinks is given thoughts"
+        h = self.embed(tokens)
+        for layer in self.layers:
+            finish(layer.forward([h], step))
+        return self.head(self.norm.for_projection(h, step.rows), step.draws, step.rows)
 
 
 def check_fit(config: DecoderConfig, platform: Platform) -> None:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ...kernels_torch.int8 import Int8Rows
 from ...kernels_torch.linear import Activation, Epilogue, Weight
+from ...kernels_torch.sample import Sampling
 from ...kernels_torch.tables import Rows
 from ...platforms import Platform
 from .config import DecoderConfig
@@ -75,3 +76,15 @@ class MLP:
 
     def add_to(self, residual: Tensor, x: Activation, rows: Rows[Tensor]) -> None:
         self.down.add_to(residual, self.gate_up(x, rows, "swiglu"), rows)
+
+
+class Head:
+    """From the last hidden state to a sampled token. Only a model that thinks has one."""
+
+    def __init__(self, weight: Tensor, sampling: Sampling, platform: Platform) -> None:
+        self.linear, self.sampling, self.kernels = projection(weight, platform), sampling, platform.kernels
+
+    def __call__(self, x: Activation, draws: Tensor, rows: Rows[Tensor]) -> Tensor:
+        logits = draws.new_zeros(len(x), self.linear.outputs, dtype=torch.float32)
+        self.linear.add_to(logits, x, rows)
+        return self.kernels.sample(logits, draws, self.sampling, rows)

@@ -1,7 +1,8 @@
 """The layers that let rows see each other: attention and Gated DeltaNet.
 
 A mixer works in two phases. `project` runs on every slab first, and leaves in `memory` what other slabs need of it.
-`mix` then runs on each slab in order. Each mixer also holds its own layer's part of the state cache.
+`mix` then runs on each slab in order. Each mixer also holds its own layer's part of the state cache. A `Step` of
+decoding goes the same way, with kernels of its own for the mixing.
 """
 
 from typing import NamedTuple, Protocol, TypeVar
@@ -13,7 +14,7 @@ from ...kernels_torch.delta_rule import Gates
 from ...kernels_torch.linear import Activation
 from ...kernels_torch.rope import HeadNorm, KeyValues, Rotary
 from ...kernels_torch.slots import Slots
-from ...kernels_torch.tables import HISTORY, PAGE, Batch, Slab
+from ...kernels_torch.tables import HISTORY, PAGE, Batch, Slab, Step
 from ...platforms import Platform
 from .config import DecoderConfig
 from .layers import Linear, norm_gain, projection
@@ -21,6 +22,8 @@ from .weights import Weights
 
 Memory = TypeVar("Memory")
 Projected = TypeVar("Projected")
+Pass = Batch[Tensor] | Step[Tensor]
+Part = Slab[Tensor] | Step[Tensor]
 
 
 class Mixer(Protocol[Memory, Projected]):
@@ -31,17 +34,17 @@ class Mixer(Protocol[Memory, Projected]):
     bytes_per_page: int
 
     def reserve(self, slots: int, pages: int) -> None: ...
-    def allocate(self, batch: Batch[Tensor]) -> Memory: ...
-    def project(self, x: Activation, memory: Memory, slab: Slab[Tensor]) -> Projected: ...
-    def exchange(self, memory: Memory, batch: Batch[Tensor]) -> None:
+    def allocate(self, batch: Pass) -> Memory: ...
+    def project(self, x: Activation, memory: Memory, slab: Part) -> Projected: ...
+    def exchange(self, memory: Memory, batch: Pass) -> None:
         """Between the phases, copy to and from the state cache."""
 
-    def mix(self, projected: Projected, memory: Memory, slab: Slab[Tensor]) -> Activation: ...
+    def mix(self, projected: Projected, memory: Memory, slab: Part) -> Activation: ...
 
 
 class AttentionMemory(NamedTuple):
     key_values: KeyValues
-    spans: Tensor
+    spans: Tensor  # which of them each row sees
 
 
 class Attention:
@@ -66,22 +69,26 @@ class Attention:
     def reserve(self, slots: int, pages: int) -> None:
         self.pages = self._key_values(pages, PAGE)
 
-    def allocate(self, batch: Batch[Tensor]) -> AttentionMemory:
+    def allocate(self, batch: Pass) -> AttentionMemory:
+        if isinstance(batch, Step):
+            return AttentionMemory(KeyValues(*(part.flatten(1, 2) for part in self.pages)), batch.pages)
         return AttentionMemory(self._key_values(batch.row_capacity), batch.spans)
 
-    def project(self, x: Activation, memory: AttentionMemory, slab: Slab[Tensor]) -> tuple[Tensor, Tensor | None]:
+    def project(self, x: Activation, memory: AttentionMemory, slab: Part) -> tuple[Tensor, Tensor | None]:
         heads = self.qkv_gate(x, slab.rows).unflatten(1, (-1, self.dim))
         q, k, v, gate = heads.tensor_split([self.heads + i * self.kv_heads for i in range(3)], 1)
         q = self.kernels.rope(q, k, v, self.head_norm, self.rotary, memory.key_values, slab)
         return q, gate if gate.numel() else None
 
-    def exchange(self, memory: AttentionMemory, batch: Batch[Tensor]) -> None:
-        if len(batch.moves):
+    def exchange(self, memory: AttentionMemory, batch: Pass) -> None:
+        if isinstance(batch, Batch) and len(batch.moves):
             self.kernels.move_pages(memory.key_values, self.pages, batch.moves)
 
-    def mix(self, projected: tuple[Tensor, Tensor | None], memory: AttentionMemory, slab: Slab[Tensor]) -> Tensor:
-        q, gate = projected
-        return self.kernels.attention(q, memory.key_values, gate, self.dim**-0.5, memory.spans, slab.rows).flatten(1)
+    def mix(self, projected: tuple[Tensor, Tensor | None], memory: AttentionMemory, slab: Part) -> Tensor:
+        (q, gate), scale = projected, self.dim**-0.5
+        if isinstance(slab, Step):
+            return self.kernels.attention_step(q, memory.key_values, gate, scale, slab).flatten(1)
+        return self.kernels.attention(q, memory.key_values, gate, scale, memory.spans, slab.rows).flatten(1)
 
     def _key_values(self, *rows: int) -> KeyValues:
         return KeyValues(*(self.platform.empty(self.kv_heads, *rows, self.dim) for _ in KeyValues._fields))
@@ -112,22 +119,26 @@ class DeltaNet:
     def reserve(self, slots: int, pages: int) -> None:
         self.kept = self._slots(slots)
 
-    def allocate(self, batch: Batch[Tensor]) -> DeltaNetMemory:
-        return DeltaNetMemory(*map(Slots, self._slots(batch.slot_capacity), self.kept))
+    def allocate(self, batch: Pass) -> DeltaNetMemory:
+        own = self._slots(0 if isinstance(batch, Step) else batch.slot_capacity)
+        return DeltaNetMemory(*map(Slots, own, self.kept))
 
-    def project(self, x: Activation, memory: DeltaNetMemory, slab: Slab[Tensor]) -> tuple[Tensor, Tensor, Gates]:
+    def project(self, x: Activation, memory: DeltaNetMemory, slab: Part) -> tuple[Tensor, Tensor, Gates]:
         a, b = self.a_b(x, slab.rows).chunk(2, 1)
         qkv, z = self.qkv_z(x, slab.rows).unflatten(1, (-1, self.dim)).tensor_split([-self.heads], 1)
         return qkv, z, Gates(a, b, self.decay_rate, self.decay_bias)
 
-    def exchange(self, memory: DeltaNetMemory, batch: Batch[Tensor]) -> None:
+    def exchange(self, memory: DeltaNetMemory, batch: Pass) -> None:
         """Its kernels use the cache's slots in place."""
 
-    def mix(self, projected: tuple[Tensor, Tensor, Gates], memory: DeltaNetMemory, slab: Slab[Tensor]) -> Activation:
+    def mix(self, projected: tuple[Tensor, Tensor, Gates], memory: DeltaNetMemory, slab: Part) -> Activation:
         qkv, z, gates = projected
         qkv = self.kernels.conv(qkv, memory.tails, self.taps, 2 * self.key_heads, slab)
         q, k, v = qkv.split_with_sizes([self.key_heads, self.key_heads, self.heads], 1)
-        mixed = self.kernels.delta_rule(q, k, v, gates, memory.states, slab)
+        if isinstance(slab, Step):
+            mixed = self.kernels.delta_step(q, k, v, gates, memory.states, slab)
+        else:
+            mixed = self.kernels.delta_rule(q, k, v, gates, memory.states, slab)
         if self.platform.quantization:
             return self.kernels.gated_norm_int8(mixed, z, self.gain, self.eps, slab.rows)
         return self.kernels.gated_norm(mixed, z, self.gain, self.eps, slab.rows).flatten(1)

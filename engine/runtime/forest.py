@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -76,12 +77,23 @@ class Segment:
         return Size(*map(sum, zip(*(child.size for child in self.children), strict=True)))
 
     @cached_property
-    def digest(self) -> bytes:
-        """Of all that decides what a root hands to its children. Its pictures must have been decoded."""
-        pictures = [(offset, picture.digest) for offset, picture in self.pictures]
-        content = hashlib.sha256(repr((len(self.tokens), self.causal, pictures)).encode())
-        content.update(self.tokens.tobytes() + self.positions.tobytes())
-        return content.digest()
+    def thinks(self) -> bool:
+        """A tree's leaves all have thoughts, or none has."""
+        return self.children[0].thinks if self.children else self.thought is not None
+
+    @cached_property
+    def digests(self) -> dict[int, bytes]:
+        """Of all that it hands on, by length: of each causal prefix of whole chunks, and last of the whole segment.
+
+        Its pictures must have been decoded.
+        """
+        content, digests, length = hashlib.sha256(bytes([self.causal])), {}, len(self.tokens)
+        for begin, end in pairwise([*range(0, length, CHUNK if self.causal else length), length]):
+            pictures = [(offset, picture.digest) for offset, picture in self.pictures if begin <= offset < end]
+            content.update(repr((end, pictures)).encode())
+            content.update(self.tokens[begin:end].tobytes() + self.positions[begin:end].tobytes())
+            digests[end] = content.digest()
+        return digests
 
 
 def text_positions(first: int, count: int) -> Ints:
@@ -98,6 +110,14 @@ def walk(forest: Iterable[Segment], parent: Segment | None = None) -> Iterator[t
     for segment in forest:
         yield segment, parent
         yield from walk(segment.children, segment)
+
+
+def paths(tree: Segment) -> Iterator[tuple[Segment, ...]]:
+    """From the root to each leaf."""
+    if not tree.children:
+        yield (tree,)
+    for child in tree.children:
+        yield from ((tree, *path) for path in paths(child))
 
 
 def pictures_in(forest: Iterable[Segment]) -> list[Picture]:

@@ -1,6 +1,6 @@
 """A pass of one bucket, captured with its copies from and to the host, so that running it takes one call."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from ...kernels_torch.tables import NONE
 from ..model.decoder import Decoder, finish
 from .forest import Ints
 from .planner import Plan
+
+Shown = Sequence[tuple[slice, Tensor]]  # rows of a slab, and the embeddings that pictures give them
 
 
 class Graph:
@@ -33,7 +35,7 @@ class Graph:
         with torch.cuda.graph(self._graph, pool=pool, capture_error_mode="thread_local"):
             logits.copy_(run(), non_blocking=True)
 
-    def __call__(self, tables: Ints, pictures: Iterable[tuple[slice, Tensor]]) -> np.ndarray:
+    def __call__(self, tables: Ints, pictures: Shown) -> np.ndarray:
         """The result is good until the next call."""
         self._tables[:] = tables
         for rows, embeddings in pictures:

@@ -1,16 +1,17 @@
 """How a pass's tables share one int32 array, so that they reach the device in one copy."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from ...kernels_torch.tables import HISTORY, LEVELS, PAGE, Batch, Chunk, Earlier, Move, Rows, Run, Slab, Span
+from ...kernels_torch.tables import HISTORY, PAGE, Batch, Chunk, Earlier, Move, Rows, Run, Slab, Span
 from .forest import Size
 
 ALIGNMENT = 4  # ints. Triton would compile a kernel anew for a pointer that is not 16-byte aligned.
 
-Shape = tuple[int, ...]
+Places = list[tuple[str, slice, tuple[int, ...]]]  # each table's name, part of the array and shape
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Layout:
 
     buckets: tuple[Size, ...]  # each slab's capacity
     first_rows: tuple[int, ...]
+    levels: int  # DeltaNet's scans in each slab
+    spans: int
     slots: int
     pages: int  # that the pass can move to or from the state cache
 
@@ -33,7 +36,7 @@ class Layout:
 
     def view(self, flat: Any) -> Batch[Any]:
         """The tables, as views of a numpy array or of a tensor."""
-        whole, *parts = ({name: flat[at].reshape(shape) for name, at, shape in group} for group in _places(self)[0])
+        whole, *parts = (views(flat, group) for group in _places(self)[0])
         slabs = []
         for tables, first_row in zip(parts, self.first_rows, strict=True):
             rows = Rows(tables.pop("row_count"), tables.pop("chunks"))
@@ -42,31 +45,45 @@ class Layout:
         return Batch(slabs, **whole, row_capacity=self.own_rows + self.pages * PAGE, slot_capacity=self.slots)
 
 
-@lru_cache(maxsize=256)
-def _places(layout: Layout) -> tuple[list[list[tuple[str, slice, Shape]]], int]:
-    """Where the tables of the whole pass lie, and then those of each slab; and where they end."""
-    segments = 2 * sum(bucket.chunks for bucket in layout.buckets)  # each chunk may have a cached parent
-    whole: dict[str, Shape] = {"spans": (segments, len(Span._fields)), "moves": (layout.pages, len(Move._fields))}
-    groups: list[list[tuple[str, slice, Shape]]] = []
+def lay_out(groups: Iterable[Mapping[str, tuple[int, ...]]]) -> tuple[list[Places], int]:
+    """Where each group's tables lie, given their shapes; and where they end."""
+    places: list[Places] = []
     end = 0
-    for shapes in (whole, *map(_slab_shapes, layout.buckets)):
-        groups.append([])
+    for shapes in groups:
+        places.append([])
         for name, shape in shapes.items():
             size = math.prod(shape)
-            groups[-1].append((name, slice(end, end + size), shape))
+            places[-1].append((name, slice(end, end + size), shape))
             end += size + -size % ALIGNMENT
-    return groups, end
+    return places, end
 
 
-def _slab_shapes(bucket: Size) -> dict[str, Shape]:
+def views(flat: Any, places: Places) -> dict[str, Any]:
+    return {name: flat[at].reshape(shape) for name, at, shape in places}
+
+
+def token_shapes(rows: int, chunks: int) -> dict[str, tuple[int, ...]]:
     return {
-        "tokens": (bucket.rows,),
-        "positions": (bucket.rows, 3),
         "row_count": (1,),
-        "chunks": (bucket.chunks, len(Chunk._fields)),
-        "history": (bucket.chunks, HISTORY, len(Earlier._fields)),
-        "tail_slots": (bucket.chunks,),
-        "runs": (LEVELS, -(-bucket.chunks // ALIGNMENT) * ALIGNMENT, len(Run._fields)),  # each level stays aligned
+        "chunks": (chunks, len(Chunk._fields)),
+        "positions": (rows, 3),
+        "key_rows": (rows,),
+        "history": (chunks, HISTORY, len(Earlier._fields)),
+        "tail_slots": (chunks,),
+    }
+
+
+@lru_cache(maxsize=256)
+def _places(layout: Layout) -> tuple[list[Places], int]:
+    """The tables of the whole pass, and then those of each slab."""
+    whole = {"spans": (layout.spans, len(Span._fields)), "moves": (layout.pages, len(Move._fields))}
+    return lay_out([whole, *(_slab_shapes(bucket, layout.levels) for bucket in layout.buckets)])
+
+
+def _slab_shapes(bucket: Size, levels: int) -> dict[str, tuple[int, ...]]:
+    return token_shapes(bucket.rows, bucket.chunks) | {
+        "tokens": (bucket.rows,),
+        "runs": (levels, -(-bucket.chunks // ALIGNMENT) * ALIGNMENT, len(Run._fields)),  # each level stays aligned
         "twigs": (bucket.chunks, len(Run._fields)),
         "read_rows": (bucket.reads,),
         "read_count": (1,),

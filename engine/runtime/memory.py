@@ -1,29 +1,18 @@
-"""The device's spare memory: how much the state cache takes, and whether a forest will fit in the rest."""
+"""Whether a forest will fit in the device's spare memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...errors import StartupError
-from ...platforms import Platform
+from ...kernels_torch.tables import PAGE
 from ..decisions.errors import RequestError
-from .forest import Segment, pictures_in
+from .forest import Segment, paths, pictures_in
 from .runner import Runner
+from .state_cache import LASTING_PAGES
+from .stepper import SEGMENTS
 
 MAX_TREE_TOKENS = 262_144  # a tree's activations are all on the device at once
 ALLOWANCE = 1.25  # for tables, DeltaNet's slots, and gaps between allocations
 WORKING_SLABS = 3  # the intermediate values of the slab in hand, and of a short pass that cuts in
-CACHE_SHARE, LARGEST_DEFAULT_CACHE = 1 / 8, 8 * 2**30  # of the memory that the weights leave free; bytes
-
-
-def cache_size(asked: int | None, platform: Platform) -> int:
-    free = platform.free_memory()
-    if asked is None:
-        return min(int(free * CACHE_SHARE), LARGEST_DEFAULT_CACHE)
-    if asked > free:
-        raise StartupError(
-            f"a state cache of {asked / 2**30:.1f} GiB does not fit in the {free / 2**30:.1f} GiB left free"
-        )
-    return asked
 
 
 @dataclass(frozen=True)
@@ -34,12 +23,16 @@ class Room:
     bytes_per_row: int
     bytes_per_picture_token: int
     slab_rows: int
+    thought_tokens: int = 0  # the most of one thought's prompt and budget
 
     @classmethod
     def measure(cls, runner: Runner) -> "Room":
-        row, slab_rows = int(ALLOWANCE * runner.decoder.bytes_per_row), runner.buckets[-1].rows
+        executor = runner.executor
+        row, slab_rows = int(ALLOWANCE * executor.decoder.bytes_per_row), executor.buckets[-1].rows
         cache, token = (runner.encoder.cache_bytes, runner.encoder.bytes_per_token) if runner.encoder else (0, 0)
-        return cls(runner.platform.free_memory() - WORKING_SLABS * slab_rows * row - cache, row, token, slab_rows)
+        spare = runner.platform.free_memory() - WORKING_SLABS * slab_rows * row - cache
+        pages = executor.capacity.pages - LASTING_PAGES - SEGMENTS if runner.thinking else 0
+        return cls(spare, row, token, slab_rows, min(pages * PAGE, executor.decoder.config.max_position_embeddings))
 
     def tree_tokens(self, picture_tokens: int = 0) -> int:
         """The most tokens of one state and its questions. One slab's worth is always let in."""
@@ -51,10 +44,15 @@ class Room:
         limit = self.tree_tokens(sum(map(len, pictures_in(forest))))
         if tokens > limit:
             bound = "the limit" if limit == MAX_TREE_TOKENS else "what fits in this device's memory"
-            raise RequestError(
-                f"the state and its questions have {tokens} tokens together, and {bound} is {limit}; nothing was "
-                "truncated",
-                code="max_length_exceeded",
-                reason="request_tokens",
-                limit=limit,
-            )
+            raise _too_long(f"the state and its questions have {tokens} tokens together, and {bound}", limit)
+        for path in (path for tree in forest if tree.thinks for path in paths(tree)):
+            tokens = sum(len(each.tokens) + (each.thought.budget if each.thought else 0) for each in path)
+            if tokens > self.thought_tokens:
+                raise _too_long(
+                    f"a thought and its prompt may take {tokens} tokens, and what fits", self.thought_tokens
+                )
+
+
+def _too_long(problem: str, limit: int) -> RequestError:
+    message = f"{problem} is {limit}; nothing was truncated"
+    return RequestError(message, code="max_length_exceeded", reason="request_tokens", limit=limit)

@@ -15,7 +15,6 @@ from ...kernels_torch.tables import (
     CHUNK,
     HISTORY,
     KEPT,
-    LEVELS,
     NONE,
     PAGE,
     Batch,
@@ -29,7 +28,9 @@ from ...kernels_torch.tables import (
 from ..media.picture import Picture
 from .forest import Ints, Logits, Read, Segment, Size, walk
 from .layout import Layout
-from .state_cache import Reuse
+from .state_cache import LASTING_SLOTS, Entry, Reuse, pages_for
+
+LEVELS = 2  # DeltaNet scans in a slab: a state, then its questions
 
 
 class Inset(NamedTuple):
@@ -68,12 +69,7 @@ class _Piece:
 
     @property
     def passes_state_on(self) -> bool:
-        return self.end < len(self.segment.tokens) or bool(self.segment.children)
-
-    @property
-    def is_twig(self) -> bool:
-        """Judged by the whole segment, so that no cut can change which kernel a row gets."""
-        return len(self.segment.tokens) <= CHUNK and not self.segment.children
+        return self.end < len(self.segment.tokens) or _is_continued(self.segment)
 
 
 @dataclass
@@ -82,45 +78,72 @@ class _Draft:
     size: Size = field(default_factory=Size)
 
 
-def plan(forest: Sequence[Segment], buckets: Sequence[Size], reuse: Reuse | None = None, graph_pages: int = 0) -> Plan:
+def plan(
+    forest: Sequence[Segment],
+    buckets: Sequence[Size],
+    reuse: Reuse | None = None,
+    graph_pages: int = 0,
+    levels: int = LEVELS,
+) -> Plan:
     """The layout has room to move `graph_pages` pages at least, as every captured graph has."""
     reuse = reuse or Reuse()
-    drafts = _cut(forest, reuse, buckets[-1])
+    drafts = _cut(forest, reuse, buckets[-1], levels)
     chosen = tuple(next(bucket for bucket in buckets if draft.size.fits(bucket)) for draft in drafts)
     if len(drafts) > 1:  # no graph will serve it, so the kernels' grids need no room for more chunks
         chosen = tuple(bucket._replace(chunks=draft.size.chunks) for bucket, draft in zip(chosen, drafts, strict=True))
     first_rows = tuple(accumulate((draft.size.rows for draft in drafts[:-1]), initial=0))
-    slots = sum(piece.passes_state_on for draft in drafts for piece in draft.pieces)
-    pages = sum(len(entry.pages) for entry in (reuse.loaded | reuse.saved).values())
-    # In a lone slab at most half the chunks can be parents, so its layout depends on the bucket alone.
-    layout = Layout(chosen, first_rows, max(slots, chosen[0].chunks // 2, 1), max(pages, graph_pages))
+    pieces = [piece for draft in drafts for piece in draft.pieces]
+    slots = sum(piece.passes_state_on and not _kept_in(piece, reuse) for piece in pieces)
+    pages = sum(pages_for(len(segment.tokens)) for segment in reuse.loaded | reuse.saved)
+    # A lone slab gets room for a state above each chunk, or among each two, so its layout depends on the bucket alone.
+    spans, chunks = len(pieces) + len(reuse.loaded), chosen[0].chunks
+    room = max(spans, 2 * chunks + LASTING_SLOTS), max(slots, chunks // 2, 1), max(pages, graph_pages)
+    layout = Layout(chosen, first_rows, levels, *room)
     tables = np.zeros(layout.length, np.int32)
-    writer = _Writer(layout.view(tables), reuse, layout.own_rows)
+    writer = _Writer(layout.view(tables), reuse)
+    writer.load(forest, layout.own_rows)
     options = [writer.write(slab, draft.pieces) for slab, draft in zip(writer.batch.slabs, drafts, strict=True)]
     return Plan(layout, tables, options, [list(_insets(draft.pieces)) for draft in drafts])
 
 
-def _cut(forest: Sequence[Segment], reuse: Reuse, capacity: Size) -> list[_Draft]:
-    """Fill each slab with whole chunks, until it is full or a child would need one scan too many."""
+def _cut(forest: Sequence[Segment], reuse: Reuse, capacity: Size, most_levels: int) -> list[_Draft]:
+    """Fill each slab with whole chunks, until it is full or a piece would need one scan too many."""
     drafts = [_Draft()]
-    levels: dict[Segment | None, int] = {}  # of the segments in the open slab
+    levels: dict[Segment | None, int] = {}  # of each segment's last piece in the open slab
     for segment, parent in walk(forest):
-        if reuse.skips(segment):
-            continue
         parent = parent and reuse.twins.get(parent, parent)
-        for begin in range(0, len(segment.tokens), CHUNK):
+        prefix_end = reuse.prefixes[segment].tokens if segment in reuse.prefixes else None
+        for begin in range(reuse.spared(segment), len(segment.tokens), CHUNK):
             end = min(begin + CHUNK, len(segment.tokens))
             chunk = Size(end - begin, 1, len(_reads(segment, begin, end)))
-            level = levels.get(parent, -1) + 1
-            if level == LEVELS or not drafts[-1].size.plus(chunk).fits(capacity):
+            is_new = segment not in levels or begin == prefix_end
+            level = levels.get(segment, levels.get(parent, -1)) + is_new
+            if (level == most_levels and not _is_twig(segment)) or not drafts[-1].size.plus(chunk).fits(capacity):
                 drafts.append(_Draft())
-                levels, level = {}, 0
+                levels, level, is_new = {}, 0, True
             draft = drafts[-1]
-            if segment not in levels:
+            if is_new:
                 levels[segment] = level
                 draft.pieces.append(_Piece(segment, parent, begin, end, level))
             draft.pieces[-1].end, draft.size = end, draft.size.plus(chunk)
     return drafts
+
+
+def _is_continued(segment: Segment) -> bool:
+    return bool(segment.children or segment.thought)
+
+
+def _is_twig(segment: Segment) -> bool:
+    """Judged by the whole segment, so that no cut can change which kernel a row gets."""
+    return len(segment.tokens) <= CHUNK and not _is_continued(segment)
+
+
+def _kept_in(piece: _Piece, reuse: Reuse) -> Entry | None:
+    """The state cache's entry that ends where the piece does."""
+    if piece.end == len(piece.segment.tokens):
+        return reuse.saved.get(piece.segment)
+    prefix = reuse.prefixes.get(piece.segment)
+    return prefix if prefix and prefix.tokens == piece.end else None
 
 
 def _reads(segment: Segment, begin: int, end: int) -> list[Read]:
@@ -143,6 +166,7 @@ class _Trail:
     """What a segment has left so far, for its own next piece and for its children."""
 
     span: int = NONE
+    start: int = 0  # of the span
     slot: int = NONE
     history: tuple[Earlier, ...] = (Earlier(),) * HISTORY
     slab: int = NONE  # the first row of the slab that `history` points into
@@ -155,20 +179,25 @@ class _Trail:
 
 
 class _Writer:
-    def __init__(self, batch: Batch[Ints], reuse: Reuse, own_rows: int) -> None:
+    def __init__(self, batch: Batch[Ints], reuse: Reuse) -> None:
         self.batch, self.reuse = batch, reuse
         self.trails: dict[Segment | None, _Trail] = {None: _Trail()}
         self.spans = self.slots = self.moves = 0
-        for state, entry in reuse.loaded.items():
-            span = self._add_span(state, own_rows + self.moves * PAGE, NONE)
-            self.trails[state] = _Trail(span, KEPT + entry.slot)
+
+    def load(self, forest: Sequence[Segment], start: int) -> None:
+        """Give each cached state its rows, from `start` on. One that is cached in part gets room for the rest too."""
+        for state, parent in walk(forest) if self.reuse.loaded else ():
+            if entry := self.reuse.loaded.get(state):
+                above = self.trails[parent and self.reuse.twins.get(parent, parent)]
+                self.trails[state] = _Trail(self._add_span(state, start, above.span), start, KEPT + entry.slot)
+                start += pages_for(len(state.tokens)) * PAGE
 
     def write(self, slab: Slab[Ints], pieces: list[_Piece]) -> list[int]:
         """Fill one slab's tables, and return each read's option count."""
         row = 0
         chunks: list[Chunk] = []
         history: list[Earlier] = []
-        runs: list[list[Run]] = [[] for _ in range(LEVELS + 1)]  # the twigs last
+        runs: list[list[Run]] = [[] for _ in range(len(slab.runs) + 1)]  # the twigs last
         reads: list[Read] = []  # with offsets in the slab
         slab.tail_slots.fill(NONE)
         for piece in pieces:
@@ -176,10 +205,11 @@ class _Writer:
             trail = self.trails[segment] if piece.begin else self._begin(piece, slab, row)
             slab.tokens[row : row + size] = segment.tokens[piece.begin : piece.end]
             slab.positions[row : row + size] = segment.positions[piece.begin : piece.end]
+            slab.key_rows[row : row + size] = np.arange(trail.start + piece.begin, trail.start + piece.end)
             reads += [Read(row + at - piece.begin, *rest) for at, *rest in _reads(segment, piece.begin, piece.end)]
 
             slot, earlier = self._slot(piece), trail.history_in(slab)
-            runs[LEVELS if piece.is_twig else piece.level].append(Run(row, size, len(chunks), trail.slot, slot))
+            runs[-1 if _is_twig(segment) else piece.level].append(Run(row, size, len(chunks), trail.slot, slot))
             for offset in range(piece.begin, piece.end, CHUNK):
                 chunks.append(Chunk(row, min(CHUNK, piece.end - offset), trail.span, offset))
                 history += earlier
@@ -187,7 +217,7 @@ class _Writer:
                 last_rows = range(max(chunks[-1].start, row - HISTORY), row)
                 earlier = (*earlier[len(last_rows) :], *(Earlier(row=each) for each in last_rows))
             slab.tail_slots[len(chunks) - 1] = slot
-            self.trails[segment] = _Trail(trail.span, slot, earlier, slab.first_row)
+            self.trails[segment] = _Trail(trail.span, trail.start, slot, earlier, slab.first_row)
 
         for table, records in zip((*slab.runs, slab.twigs), runs, strict=True):
             _fill(table, records)
@@ -200,20 +230,18 @@ class _Writer:
         return [read.options for read in reads]
 
     def _begin(self, piece: _Piece, slab: Slab[Ints], row: int) -> _Trail:
-        parent = self.trails[piece.parent]
-        span = self._add_span(piece.segment, slab.first_row + row, parent.span)
-        return _Trail(span, parent.slot, parent.history_in(slab), slab.first_row)
+        parent, start = self.trails[piece.parent], slab.first_row + row
+        span = self._add_span(piece.segment, start, parent.span)
+        return _Trail(span, start, parent.slot, parent.history_in(slab), slab.first_row)
 
     def _add_span(self, segment: Segment, start: int, parent: int) -> int:
         """With the moves of its keys and values, if the state cache gives or takes them."""
-        size, saving = len(segment.tokens), segment in self.reuse.saved
-        if entry := (self.reuse.saved if saving else self.reuse.loaded).get(segment):
-            pages = zip(entry.pages, range(0, size, PAGE), strict=False)
-            _fill(
-                self.batch.moves[self.moves :],
-                [Move(page, start + at, min(PAGE, size - at), saving) for page, at in pages],
-            )
-            self.moves += len(entry.pages)
+        size = len(segment.tokens)
+        if entry := self.reuse.saved.get(segment) or self.reuse.loaded.get(segment):
+            pages, spared = zip(entry.pages, range(0, size, PAGE), strict=False), self.reuse.spared(segment)
+            moves = [Move(page, start + at, min(PAGE, size - at), saving=at >= spared) for page, at in pages]
+            _fill(self.batch.moves[self.moves :], moves)
+            self.moves += len(moves)
         self.batch.spans[self.spans] = Span(start, size, parent, segment.causal)
         self.spans += 1
         return self.spans - 1
@@ -221,8 +249,8 @@ class _Writer:
     def _slot(self, piece: _Piece) -> int:
         if not piece.passes_state_on:
             return NONE
-        if piece.end == len(piece.segment.tokens) and piece.segment in self.reuse.saved:
-            return KEPT + self.reuse.saved[piece.segment].slot
+        if entry := _kept_in(piece, self.reuse):
+            return KEPT + entry.slot
         self.slots += 1
         return self.slots - 1
 

@@ -2,6 +2,7 @@
 
 It never waits for company: a pass takes whatever is queued when the device falls free. Trees that fit one slab, less
 any state that is cached, are batched. Larger ones run one at a time, and give way to the batches after each turn.
+Thoughts get a step between batches, and a turn between turns.
 """
 
 import threading
@@ -9,65 +10,56 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from itertools import chain, islice
+from concurrent.futures import Future
+from contextlib import contextmanager
+from itertools import islice
 
 from ..decisions.errors import RequestError
 from ..model.decoder import Steps, finish
 from .forest import Logits, Segment, Size, one_token
+from .job import Job
 from .stepping import each_step_in
+from .thinking import Thinking
 
 TURN_SECONDS = 0.1
 
 RunForest = Callable[[Sequence[Segment]], Steps[Logits]]
 
 
-@dataclass(eq=False)
-class _Job:
-    forest: Sequence[Segment]
-    future: Future[Logits] = field(default_factory=Future)
-    answered: dict[Segment, Logits] = field(default_factory=dict)
-
-    def deliver(self, tree: Segment, logits: Logits) -> None:
-        self.answered[tree] = logits
-        if len(self.answered) == len(self.forest):
-            with suppress(InvalidStateError):  # the caller has cancelled
-                self.future.set_result(list(chain.from_iterable(self.answered[tree] for tree in self.forest)))
-
-    def fail(self, error: Exception) -> None:
-        with suppress(InvalidStateError):
-            self.future.set_exception(error)
-
-
 class Scheduler:
     def __init__(
-        self, run: RunForest, work: Callable[[Segment], Size], capacity: Size, turn_seconds: float = TURN_SECONDS
+        self,
+        run: RunForest,
+        work: Callable[[Segment], Size],
+        capacity: Size,
+        turn_seconds: float = TURN_SECONDS,
+        thinking: Thinking | None = None,
     ) -> None:
         self._work, self._capacity, self._turn_seconds = work, capacity, turn_seconds
-        self._waiting: deque[tuple[_Job, deque[Segment]]] = deque()
-        self._large: deque[tuple[_Job, Segment]] = deque()
+        self._waiting: deque[tuple[Job, deque[Segment]]] = deque()
+        self._large: deque[tuple[Job, Segment]] = deque()
+        self._thinking, self._to_think = thinking, deque[Job]()
         self._in_progress: Steps[Logits] | None = None  # the pass of the first large tree
-        self._last_served: _Job | None = None
+        self._last_served: Job | None = None
         self._changed = threading.Condition()
         self._closed = False
         self._step_began: float | None = None
         self.device_lost = False  # a pass failed, and then so did a pass of one token
-        # Only the thread holds `run`, so the model is freed when it ends.
+        # Only the thread holds `run`, and `close` lets go of the thoughts, so the model is then freed.
         self._thread = threading.Thread(target=self._serve, args=(run,), name="oneread-scheduler", daemon=True)
         self._thread.start()
 
     def submit(self, forest: Sequence[Segment]) -> Future[Logits]:
         """Cancelling the future drops whatever part of the forest has not yet run."""
-        job = _Job(forest)
+        job = Job(forest)
+        assert self._thinking or not job.thinking, "an engine that cannot think refuses to"
         with self._changed:
             if self._closed:
                 raise RuntimeError("the engine is closed")
-            self._waiting.append((job, deque(forest)))
+            self._waiting.append((job, deque(job.reading)))
+            if job.thinking:
+                self._to_think.append(job)
             self._changed.notify()
-        if not forest:
-            job.future.set_result([])
         return job.future
 
     @property
@@ -82,25 +74,57 @@ class Scheduler:
             self._closed = True
             self._changed.notify()
         self._thread.join()
+        self._thinking = None
 
     def _serve(self, run: RunForest) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._large or self._closed)
-                if not self._waiting and not self._large:
+                self._changed.wait_for(lambda: self._has_work() or self._closed)
+                if not self._has_work():
                     return
+                self._seat_thoughts()
                 batch = self._take_batch()
             if batch:
                 self._run_batch(run, batch)
             del batch  # or an idle engine would keep the last request's pictures
             if self._large:
                 self._take_turn(run)
+            if self._thinking:
+                self._think(run, self._thinking)
 
-    def _take_batch(self) -> list[tuple[_Job, Segment]]:
+    def _has_work(self) -> bool:
+        return bool(self._waiting or self._large or (self._thinking and self._thinking.is_busy))
+
+    def _seat_thoughts(self) -> None:
+        if self._thinking:
+            while self._to_think:
+                self._thinking.add(self._to_think.popleft())
+            prompts = self._thinking.take_seats(device_is_idle=not self._large)
+            self._waiting.extend((job, deque(trees)) for job, trees in prompts)
+
+    def _think(self, run: RunForest, thinking: Thinking) -> None:
+        end_of_turn = time.monotonic() + self._turn_seconds
+        try:
+            while True:
+                with self._watching():
+                    stepped = thinking.step()
+                if not stepped or not self._large or self._waiting or time.monotonic() >= end_of_turn:
+                    return
+        except Exception as error:
+            self._after_failure(run, error)
+            thinking.fail(error)
+
+    def _deliver(self, job: Job, tree: Segment, logits: Logits) -> None:
+        if self._thinking and tree.thinks:
+            self._thinking.begin(tree)
+        else:
+            job.deliver(tree, logits)
+
+    def _take_batch(self) -> list[tuple[Job, Segment]]:
         """First come, first served; but a job that needs several passes goes to the back after each."""
         if self._waiting and self._waiting[0][0] is self._last_served:
             self._waiting.rotate(-1)
-        batch: list[tuple[_Job, Segment]] = []
+        batch: list[tuple[Job, Segment]] = []
         size = Size()
         while self._waiting:
             job, trees = self._waiting[0]
@@ -125,14 +149,14 @@ class Scheduler:
                 if time.monotonic() >= end_of_turn:
                     return
         except StopIteration as end:
-            job.deliver(tree, end.value)
+            self._deliver(job, tree, end.value)
         except Exception as error:
             self._after_failure(run, error)
             job.fail(error)
         self._large.popleft()
         self._in_progress = None
 
-    def _run_batch(self, run: RunForest, batch: list[tuple[_Job, Segment]]) -> None:
+    def _run_batch(self, run: RunForest, batch: list[tuple[Job, Segment]]) -> None:
         try:
             logits = iter(finish(each_step_in(self._watching, run([tree for _, tree in batch]))))
         except Exception as error:
@@ -145,7 +169,7 @@ class Scheduler:
                 self._run_batch(run, [entry for entry in batch if entry[0] is job])
             return
         for job, tree in batch:
-            job.deliver(tree, list(islice(logits, tree.size.reads)))
+            self._deliver(job, tree, list(islice(logits, tree.size.reads)))
 
     @contextmanager
     def _watching(self) -> Iterator[None]:

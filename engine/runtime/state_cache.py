@@ -1,23 +1,28 @@
 """Which states the device holds from earlier passes, and where. No GPU code; only the scheduler's thread calls it.
 
-A state takes one slot, for what DeltaNet hands on, and a page for each PAGE rows of its keys and values. Both hold the
-very values that the state's children read in the pass that computed it, so a hit gives the bits of a miss.
+An entry takes one slot, for what DeltaNet hands on, and a page for each PAGE rows of its keys and values. Both hold the
+very values that later rows read in the pass that computed them, so a hit gives the bits of a miss. An entry is of a
+whole state, of a causal state's prefix, or of a thought. A state and its prefixes share their pages.
 """
 
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...kernels_torch.tables import PAGE
-from .forest import Segment, Size
+from ...kernels_torch.tables import CHUNK, PAGE
+from .forest import Segment, Size, Thought, walk
 
-SHORTEST = 64  # tokens. A shorter state is read again for next to nothing, and would take a whole slot.
+SHORTEST, SHORTEST_PREFIX = 64, 128  # tokens. Fewer are read again for next to nothing, and would take a whole slot.
+PREFIX_MARGIN = 32  # tokens at a state's end that a longer one may lack, such as closing brackets
+LASTING_SLOTS, LASTING_PAGES = 2, 8  # for the roots that open every prompt
+
+Key = bytes | Thought  # a state's is the digests of its ancestors, then its own
 
 
 class CacheCounts(NamedTuple):
-    hits: int = 0
+    hits: int = 0  # of a whole state, or of a prefix
     misses: int = 0
     tokens_saved: int = 0
 
@@ -26,80 +31,178 @@ class CacheCounts(NamedTuple):
 class Entry:
     slot: int
     pages: list[int]
+    tokens: int
+    key: Key = b""
     filled: bool = False
-    users: int = 0  # passes in progress
+    users: int = 0  # passes and thoughts in progress
 
 
 @dataclass(frozen=True)
 class Reuse:
-    """What one pass does with its states."""
+    """What one pass does with its segments."""
 
-    loaded: dict[Segment, Entry] = field(default_factory=dict)
+    loaded: dict[Segment, Entry] = field(default_factory=dict)  # the whole of each, or a prefix
     saved: dict[Segment, Entry] = field(default_factory=dict)
+    prefixes: dict[Segment, Entry] = field(default_factory=dict)  # saved on the way
     twins: dict[Segment, Segment] = field(default_factory=dict)  # each with the same state earlier in the pass
 
-    def skips(self, segment: Segment) -> bool:
-        return segment in self.loaded or segment in self.twins
+    def spared(self, segment: Segment) -> int:
+        """How many of its first tokens the pass need not compute."""
+        if segment in self.twins:
+            return len(segment.tokens)
+        return self.loaded[segment].tokens if segment in self.loaded else 0
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
 
 
 class StateCache:
-    def __init__(self, size_bytes: int, bytes_per_slot: int, bytes_per_page: int) -> None:
-        """A model that needs both slots and pages gives half the bytes to each."""
-        share = size_bytes // 2 if bytes_per_slot and bytes_per_page else size_bytes
-        self.pages = share // bytes_per_page if bytes_per_page else 0
-        self.slots = share // bytes_per_slot if bytes_per_slot else self.pages
-        self.counts, self._paged = CacheCounts(), bool(bytes_per_page)
-        self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # least recently used first
-        self._free_slots, self._free_pages = list(reversed(range(self.slots))), list(reversed(range(self.pages)))
+    def __init__(self, slots: int, pages: int, keeps: bool = True) -> None:
+        """Unless it `keeps` states, it holds only lasting roots and what thoughts are using."""
+        self.slots, self.pages, self.keeps, self.counts = slots, pages, keeps, CacheCounts()
+        self._entries: OrderedDict[Key, Entry] = OrderedDict()  # least recently used first
+        self._free_slots, self._free_pages = list(reversed(range(slots))), list(reversed(range(pages)))
+        self._sharers = Counter[int]()  # of each page in use
+        self._lasting: list[Entry] = []
 
     def work(self, tree: Segment) -> Size:
         """What a pass would have to compute of the tree, if it ran now."""
-        entry = self._entries.get(tree.digest) if _is_state(tree) else None
-        return tree.size_below if entry and entry.filled else tree.size
+        hits = [Size.of(entry.tokens) for _, entry in self._hits([tree])]
+        return tree.size.plus(Size(-sum(hit.rows for hit in hits), -sum(hit.chunks for hit in hits)))
 
     @contextmanager
     def visit(self, forest: Sequence[Segment]) -> Iterator[Reuse]:
         """Nothing that the pass uses is dropped meanwhile. What it saves counts only if it ends well."""
-        reuse = self._arrange([tree for tree in forest if _is_state(tree)])
+        reuse = self._arrange(forest)
+        written = [*reuse.prefixes.values(), *reuse.saved.values()]
         try:
             yield reuse
-            for entry in reuse.saved.values():
+            for entry in written:
                 entry.filled = True
+            for segment, entry in reuse.saved.items():
+                if segment.lasting:
+                    self._keep_for_good(entry)
         finally:
-            for state, entry in (reuse.loaded | reuse.saved).items():
-                entry.users -= 1
-                if not entry.filled:
-                    self._drop(state.digest)
+            self.release([*reuse.loaded.values(), *written])
 
-    def _arrange(self, states: Sequence[Segment]) -> Reuse:
-        reuse, firsts = Reuse(), dict[bytes, Segment]()
-        for state in states:  # hits first, so that no miss drops them
-            if (first := firsts.setdefault(state.digest, state)) is not state:
+    def reserve(self, path: Sequence[Segment], thought: Thought) -> list[Entry] | None:
+        """An entry for each state above a thought, and one for the leaf and its whole budget. A pass fills them."""
+        (*states, leaf), held, lineage = path, [], b""
+        for state in states:
+            held.append(self._entry_for(state, lineage, self._longest(state, lineage)))
+            lineage += state.digests[len(state.tokens)]
+        held.append(self._make(thought, len(leaf.tokens) + thought.budget))
+        if len(entries := [entry for entry in held if entry]) == len(path):
+            return entries
+        self.release(entries)
+        return None
+
+    def release(self, entries: Sequence[Entry]) -> None:
+        for entry in reversed(entries):  # so that a state leaves before the one above it
+            entry.users -= 1
+            self._entries.move_to_end(entry.key)
+            if not entry.users and not (entry.filled and self.keeps and isinstance(entry.key, bytes)):
+                self._drop(entry)
+
+    def _arrange(self, forest: Sequence[Segment]) -> Reuse:
+        reuse, firsts, states = Reuse(), dict[bytes, Segment](), list(_states(forest))
+        for state, lineage in states:
+            if (first := firsts.setdefault(lineage + state.digests[len(state.tokens)], state)) is not state:
                 reuse.twins[state] = first
-            elif (entry := self._entries.get(state.digest)) and entry.filled:
-                self._entries.move_to_end(state.digest)
-                reuse.loaded[state], entry.users = entry, entry.users + 1
-        for digest, state in firsts.items():
-            if digest not in self._entries and (entry := self._make_room(len(state.tokens))):
-                reuse.saved[state] = self._entries[digest] = entry
-        spared, (hits, misses, tokens) = [len(state.tokens) for state in states if reuse.skips(state)], self.counts
-        self.counts = CacheCounts(hits + len(spared), misses + len(states) - len(spared), tokens + sum(spared))
+        for state, hit in self._hits(forest):  # first, so that no miss drops them
+            if state not in reuse.twins:
+                reuse.loaded[state] = _held(hit)
+        for state, lineage in states:
+            if reuse.spared(state) < len(state.tokens):
+                self._save(state, lineage, reuse)
+        for leaf, _ in walk(tree for tree in forest if tree.thinks):
+            if leaf.thought:
+                reuse.saved[leaf] = _held(self._entries[leaf.thought])
+        self._count([state for state, _ in states], reuse)
         return reuse
 
-    def _make_room(self, tokens: int) -> Entry | None:
-        """Drops nothing for a state that cannot be kept."""
-        pages, busy = -(-tokens // PAGE) * self._paged, [entry for entry in self._entries.values() if entry.users]
-        if tokens < SHORTEST or len(busy) == self.slots or pages + sum(len(each.pages) for each in busy) > self.pages:
+    def _save(self, state: Segment, lineage: bytes, reuse: Reuse) -> None:
+        length = len(state.tokens)
+        known = self._entries.get(lineage + state.digests[length])
+        is_wanted = not known.filled if known else state.lasting or (self.keeps and length >= SHORTEST)
+        if not is_wanted or not (whole := self._entry_for(state, lineage, reuse.loaded.get(state))):
+            return
+        reuse.saved[state], cut = whole, (length - PREFIX_MARGIN) // CHUNK * CHUNK
+        if state.causal and self.keeps and cut >= max(SHORTEST_PREFIX, reuse.spared(state) + 1):
+            key = lineage + state.digests[cut]
+            if key not in self._entries and (prefix := self._make(key, cut, whole.pages[: cut // PAGE])):
+                reuse.prefixes[state] = prefix
+
+    def _hits(self, trees: Iterable[Segment], lineage: bytes = b"") -> Iterator[tuple[Segment, Entry]]:
+        """A state is looked up only below states that are found whole."""
+        for state in filter(_is_state, trees):
+            if entry := self._longest(state, lineage):
+                yield state, entry
+                if entry.tokens == len(state.tokens):
+                    yield from self._hits(state.children, lineage + state.digests[entry.tokens])
+
+    def _longest(self, state: Segment, lineage: bytes) -> Entry | None:
+        """If the whole state is waiting to be filled, only a prefix with which it shares its pages will do."""
+        whole = self._entries.get(lineage + state.digests[len(state.tokens)])
+        for digest in reversed(state.digests.values()):
+            entry = self._entries.get(lineage + digest)
+            if entry and entry.filled and (not whole or whole.pages[: len(entry.pages)] == entry.pages):
+                return entry
+        return None
+
+    def _entry_for(self, state: Segment, lineage: bytes, prefix: Entry | None) -> Entry | None:
+        key = lineage + state.digests[len(state.tokens)]
+        if key in self._entries:
+            return _held(self._entries[key])
+        return self._make(key, len(state.tokens), prefix.pages if prefix else [])
+
+    def _make(self, key: Key, tokens: int, shared: Sequence[int] = ()) -> Entry | None:
+        """A new entry, held. Nothing is dropped for one that cannot fit."""
+        new, busy = pages_for(tokens) - len(shared), [entry for entry in self._entries.values() if entry.users]
+        if len(busy) == self.slots or new + len(set(shared).union(*(entry.pages for entry in busy))) > self.pages:
             return None
-        while not self._free_slots or len(self._free_pages) < pages:
-            self._drop(next(digest for digest, entry in self._entries.items() if not entry.users))
-        return Entry(self._free_slots.pop(), [self._free_pages.pop() for _ in range(pages)], users=1)
+        self._sharers.update(shared)
+        while not self._free_slots or len(self._free_pages) < new:
+            self._drop(next(entry for entry in self._entries.values() if not entry.users))
+        pages = [self._free_pages.pop() for _ in range(new)]
+        self._sharers.update(pages)
+        entry = self._entries[key] = Entry(self._free_slots.pop(), [*shared, *pages], tokens, key, users=1)
+        return entry
 
-    def _drop(self, digest: bytes) -> None:
-        entry = self._entries.pop(digest)
+    def _drop(self, entry: Entry) -> None:
+        del self._entries[entry.key]
         self._free_slots.append(entry.slot)
-        self._free_pages += entry.pages
+        self._sharers.subtract(entry.pages)
+        self._free_pages += [page for page in entry.pages if not self._sharers[page]]
+
+    def _keep_for_good(self, root: Entry) -> None:
+        roots = {*self._lasting, root}
+        if (
+            root not in self._lasting
+            and len(roots) <= LASTING_SLOTS
+            and sum(len(each.pages) for each in roots) <= LASTING_PAGES
+        ):
+            self._lasting.append(_held(root))
+
+    def _count(self, states: Sequence[Segment], reuse: Reuse) -> None:
+        found = [reuse.spared(state) > 0 for state in states if not state.lasting]
+        hits, misses, tokens = self.counts
+        tokens += sum(map(reuse.spared, states))
+        self.counts = CacheCounts(hits + found.count(True), misses + found.count(False), tokens)
 
 
-def _is_state(tree: Segment) -> bool:
-    return bool(tree.children) and not tree.reads
+def _held(entry: Entry) -> Entry:
+    entry.users += 1
+    return entry
+
+
+def _is_state(segment: Segment) -> bool:
+    return bool(segment.children) and not segment.reads
+
+
+def _states(trees: Iterable[Segment], lineage: bytes = b"") -> Iterator[tuple[Segment, bytes]]:
+    """Each with the key of the state above it."""
+    for state in filter(_is_state, trees):
+        yield state, lineage
+        yield from _states(state.children, lineage + state.digests[len(state.tokens)])

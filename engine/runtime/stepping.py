@@ -8,6 +8,9 @@ import torch
 
 from ..model.decoder import Result, Steps
 
+# Short steps need a queue, or the GPU waits for the host. In a long pass attention makes each step long.
+MOST_STEPS_AHEAD, ROWS_AHEAD = 8, 65_536
+
 
 def each_step_in(context: Callable[[], AbstractContextManager[None]], steps: Steps[Result]) -> Steps[Result]:
     while True:
@@ -20,9 +23,11 @@ def each_step_in(context: Callable[[], AbstractContextManager[None]], steps: Ste
         yield
 
 
-def paced(steps: Steps[Result], place: torch.device, ahead: int) -> Steps[Result]:
-    """Keep the GPU busy but its queue short: at each pause it has at most `ahead` steps left to run."""
-    queued = deque[torch.Event]()
+def paced(steps: Steps[Result], place: torch.device, rows: int) -> Steps[Result]:
+    """Keep a GPU busy with a pass of so many rows, but its queue short."""
+    if place.type == "cpu":
+        return steps
+    queued, ahead = deque[torch.Event](), min(MOST_STEPS_AHEAD, max(1, ROWS_AHEAD // rows))
 
     @contextmanager
     def pacing() -> Iterator[None]:

@@ -19,14 +19,14 @@ def state(length):
 
 
 def cache(slots=3, pages=6):
-    return StateCache(2 * slots * pages, bytes_per_slot=pages, bytes_per_page=slots)
+    return StateCache(slots, pages)
 
 
 def read(cache, *lengths):
     """Which of the states were spared."""
     forest = [state(length) for length in lengths]
     with cache.visit(forest) as reuse:
-        return [reuse.skips(tree) for tree in forest]
+        return [reuse.spared(tree) > 0 for tree in forest]
 
 
 def held(cache):
@@ -35,7 +35,7 @@ def held(cache):
 
 def test_the_least_recently_used_state_leaves_first_for_a_slot_or_for_pages():
     small = cache()
-    assert read(small, 64, 65, 66) == [False] * 3
+    assert read(small, 64) + read(small, 65) + read(small, 66) == [False] * 3
     assert read(small, 64) == [True]
     read(small, 67)
     assert held(small) == [64, 66, 67]
@@ -52,7 +52,7 @@ def test_a_state_too_short_or_too_long_to_keep_drops_no_other():
 
 
 def test_equal_states_in_one_pass_are_read_once_even_with_no_cache():
-    assert read(StateCache(0, 1, 1), 9, 70, 9, 70, 70) == [False, False, True, True, True]
+    assert read(StateCache(0, 0), 9, 70, 9, 70, 70) == [False, False, True, True, True]
 
 
 def test_a_pass_that_fails_or_is_dropped_leaves_nothing_half_written():
@@ -70,8 +70,8 @@ def test_tokens_positions_and_the_mask_all_tell_states_apart():
         replace(one, causal=True),
         *(replace(one, **{name: getattr(one, name) + 1}) for name in ("tokens", "positions")),
     ]
-    assert len({each.digest for each in (one, *others)}) == 4
-    assert replace(one, children=(segment(9),)).digest == one.digest
+    assert len({each.digests[70] for each in (one, *others)}) == 4
+    assert replace(one, children=(segment(9),)).digests == one.digests
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)

@@ -12,8 +12,8 @@ import pytest
 from oneread.platforms import rocm
 from support.checkpoints import QWEN
 
-MATRIX_KERNELS = {"_gemm", "_attention", "_solve", "_scan", "_quantise", "_gated_quantise"}
-ROW_KERNELS = {"_norm", "_gated_norm", "_rope", "_conv", "_move_pages", "_readout"}
+MATRIX_KERNELS = {"_gemm", "_attention", "_solve", "_scan", "_quantise", "_gated_quantise", "_attend"}
+ROW_KERNELS = {"_norm", "_gated_norm", "_rope", "_conv", "_move_pages", "_readout", "_join", "_delta_step", "_sample"}
 
 
 def qwen(hidden, inner, heads, kv_heads, value_heads):
@@ -47,10 +47,10 @@ def tower(hidden, inner, heads, out):
 INT8 = {"quantization": "int8"}
 SHAPES = [
     qwen(5120, 17408, 24, 4, 48) | tower(1152, 4304, 16, 5120),
-    qwen(5120, 17408, 24, 4, 48) | INT8,
+    qwen(5120, 17408, 24, 4, 48) | INT8 | {"thoughts": 64},
     qwen(1024, 3584, 8, 2, 16) | INT8,
     qwen(4096, 12288, 16, 4, 32) | tower(1152, 4304, 16, 4096),
-    qwen(2560, 9216, 16, 4, 32) | tower(1024, 4096, 16, 2560),
+    qwen(2560, 9216, 16, 4, 32) | tower(1024, 4096, 16, 2560) | {"thoughts": 2},
     qwen(2048, 6144, 8, 2, 16) | tower(1024, 4096, 16, 2048),
     qwen(1024, 3584, 8, 2, 16) | tower(768, 3072, 12, 1024),
     llama(576, 1536, 9, 3),
@@ -98,10 +98,10 @@ def test_gfx942_kernels_use_one_mfma_shape_spill_nothing_and_fit_lds():
 @pytest.mark.parametrize(("target", "instruction", "limit"), [("sm_90", "wgmma", 232448), ("sm_86", "mma", 101376)])
 def test_nvidia_kernels_use_tensor_cores_and_fit_shared_memory(target, instruction, limit):
     for kernel in report(target)["kernels"]:
-        used = set(kernel["matrix_instructions"]) - (
-            {"mma"} - {instruction} if kernel["name"] == "_quantise" else set()
-        )
-        assert used == ({instruction} if kernel["name"] in MATRIX_KERNELS else set()), kernel  # a tail is under 64 rows
+        name, used = kernel["name"], set(kernel["matrix_instructions"])
+        if name == "_quantise":  # its tail is under the 64 rows that wgmma takes, as are a step's queries
+            used -= {"mma"} - {instruction}
+        assert used == ({"mma" if name == "_attend" else instruction} if name in MATRIX_KERNELS else set()), kernel
         assert kernel["shared_bytes"] <= limit, kernel
 
 

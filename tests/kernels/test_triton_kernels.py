@@ -68,7 +68,7 @@ def test_attention(kernels, heads, kv_heads, dim, gated):
 def with_cache(max_rows=128):
     """The forest's first state is saved to slot 1, and one more state is loaded from slot 0."""
     cached = segment(70, segment(2), segment(66))
-    reuse = Reuse(loaded={cached: Entry(0, [4, 1])}, saved={FOREST[0]: Entry(1, [3, 0, 2])})
+    reuse = Reuse(loaded={cached: Entry(0, [4, 1], 70)}, saved={FOREST[0]: Entry(1, [3, 0, 2], 130)})
     return tables([*FOREST, cached], DEVICE, max_rows, reuse)
 
 

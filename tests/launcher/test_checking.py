@@ -129,6 +129,9 @@ FAULTS = {
     "conv": loses_the_history,
     "delta_rule": stores_no_state,
     "readout": lambda kernel, *arguments: kernel(*arguments) / 10,
+    "attention_step": one_wrong_row,
+    "delta_step": stores_no_state,
+    "sample": lambda kernel, logits, draws, *rest: kernel(logits, draws * 0, *rest),
 }
 
 

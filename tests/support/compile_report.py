@@ -16,12 +16,15 @@ from triton.backends.compiler import GPUTarget
 from oneread.engine.media.picture import Picture
 from oneread.engine.model.config import DecoderConfig
 from oneread.engine.model.decoder import Decoder, finish
+from oneread.engine.model.layers import Head
 from oneread.engine.model.vision import VisionTower
 from oneread.engine.model.vision_config import PREFIX, VisionConfig
 from oneread.engine.model.weights import within
 from oneread.engine.runtime.encoder import Encoder
+from oneread.engine.runtime.executor import Capacity, Executor
 from oneread.engine.runtime.runner import Runner
 from oneread.kernels_torch.int8 import PANEL, Int8Weight
+from oneread.kernels_torch.sample import Sampling
 from oneread.platforms import Platform, cuda, rocm
 from oneread.platforms.device import Device
 from oneread.platforms.kernels import triton_kernels
@@ -105,11 +108,12 @@ def main(target_name, configs):
     for file in configs:
         platform = Platform(device, torch.bfloat16, triton_kernels(tiles), file.get("quantization"))
         config, encoder = DecoderConfig.model_validate(file), None
-        decoder = Decoder(blank_weights(config), torch.empty(255, config.hidden_size), config, platform)
+        head = Head(torch.empty(248_320, config.hidden_size, dtype=torch.bfloat16), Sampling(0.6, 20, 0.95), platform)
+        decoder = Decoder(blank_weights(config), torch.empty(255, config.hidden_size), config, platform, head)
         if "vision_config" in file:
             vision = VisionConfig.model_validate(file)
             encoder = Encoder(VisionTower(within(blank_weights(vision), PREFIX), vision, platform))
-        runner = Runner(decoder, encoder, platform, max_rows=4096, graphs=False, cache_bytes=2**26)
+        runner = Runner(Executor(decoder, Capacity(4096, slots=4, pages=64, thoughts=file.get("thoughts", 0))), encoder)
         ready = len(compiled_kernels())
         if encoder:
             finish(encoder.encode(map(blank_picture, [(1280, 1280), (96, 32), (320, 576)])))

@@ -6,6 +6,8 @@ import torch
 from oneread.engine.runtime.buckets import make_buckets
 from oneread.engine.runtime.forest import Read, Segment
 from oneread.engine.runtime.planner import plan
+from oneread.kernels_torch.tables import HISTORY, KEPT, PAGE, Chunk, Rows, Step
+from support.tensors import DEVICE
 
 
 def segment(length, *children, causal=False, options=3):
@@ -18,3 +20,26 @@ def segment(length, *children, causal=False, options=3):
 def tables(forest, device="cpu", max_rows=1024, reuse=None):
     planned = plan(forest, make_buckets(max_rows), reuse)
     return planned.layout.view(torch.from_numpy(planned.tables).to(device))
+
+
+def step_of(seen, capacity):
+    """A step whose row i has seat and slot i + 1, and sees the (page, size) pairs of seen[i]."""
+
+    def table(rows):
+        rows = torch.tensor(list(rows), dtype=torch.int32, device=DEVICE)
+        return torch.cat([rows, rows.new_zeros(capacity - len(rows), *rows.shape[1:])])
+
+    seats, pages = range(1, len(seen) + 1), torch.zeros(capacity + 1, 32, 2, dtype=torch.int32, device=DEVICE)
+    for seat, (*earlier, (last, _)) in zip(seats, seen, strict=True):
+        pages[seat, : len(earlier) + 2] = torch.tensor([*earlier, (last, PAGE), (23, PAGE)])
+    return Step(
+        rows=Rows(table([len(seen)])[:1], table(Chunk(row, 1) for row in range(len(seen))), planes=2),
+        positions=table([[0, 0, 0]]),
+        key_rows=table(page * PAGE + size - 1 for *_, (page, size) in seen),
+        history=table([(KEPT + seat, row) for row in range(HISTORY)] for seat in seats),
+        tail_slots=table(KEPT + seat for seat in seats),
+        seats=table(seats),
+        draws=table([0]),
+        page_counts=table(map(len, seen)),
+        pages=pages,
+    )

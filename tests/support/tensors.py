@@ -10,7 +10,7 @@ def random(*shape, dtype=torch.bfloat16):
 
 
 def activation(slab, *shape, dtype=torch.bfloat16):
-    x = random(len(slab.tokens), *shape, dtype=dtype)
+    x = random(len(slab.positions), *shape, dtype=dtype)
     x[int(slab.rows.count) :] = torch.nan
     return x
 

@@ -1,0 +1,80 @@
+"""The decoder on its device: planned passes in, logits out. It knows no forest and no request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..model.decoder import Decoder, Steps, finish
+from .buckets import make_buckets
+from .forest import Ints, Segment, Size, one_token
+from .graph import Graph, Shown
+from .layout import Layout
+from .planner import LEVELS, Plan, plan
+from .state_cache import Reuse
+from .stepper import Stepper
+from .stepping import paced
+
+GRAPH_PAGES = 2048  # a graph has room for 131,072 cached tokens. A pass that loads more runs in steps.
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """All that is allocated, compiled or captured at start-up follows from this."""
+
+    max_rows: int  # of a graph
+    step_rows: int = 0  # larger work runs in slabs of this size, or of `max_rows` if that is more
+    graphs: bool = False
+    levels: int = LEVELS
+    slots: int = 0  # of the state cache
+    pages: int = 0
+    keeps_states: bool = True
+    thoughts: int = 0  # at once
+
+
+class Executor:
+    def __init__(self, decoder: Decoder, capacity: Capacity) -> None:
+        self.decoder, self.platform, self.capacity = decoder, decoder.platform, capacity
+        batched = make_buckets(capacity.max_rows)
+        self.largest_batch = batched[-1]
+        self.buckets = (*batched, *(each for each in make_buckets(capacity.step_rows) if each.rows > capacity.max_rows))
+        # What torch holds on a GPU before the state cache and the graphs: this process's weights.
+        self.weight_bytes = torch.cuda.memory_allocated(self.platform.device.place) if self.platform.is_gpu else None
+        decoder.reserve(capacity.slots, capacity.pages)
+        self.graphs: dict[Layout, Graph] = {}
+        self._pool = torch.cuda.graph_pool_handle() if capacity.graphs and self.platform.compiled else None
+        if self.platform.compiled:
+            self._warm_up()
+        self.stepper = Stepper(decoder, capacity.thoughts, capacity.pages, self._pool) if capacity.thoughts else None
+
+    def plan(self, forest: Sequence[Segment], reuse: Reuse | None = None, bucket: Size | None = None) -> Plan:
+        buckets = [bucket] if bucket else self.buckets
+        return plan(forest, buckets, reuse, min(self.capacity.pages, GRAPH_PAGES), self.capacity.levels)
+
+    def run(self, layout: Layout, tables: Ints, pictures: Sequence[Shown]) -> Steps[list[np.ndarray]]:
+        """Each slab's [reads, options] logits, good until the next pass. A pass that has a graph never pauses."""
+        if graph := self.graphs.get(layout):
+            return [graph(tables, pictures[0])]
+        steps = self._forward(layout, tables, pictures)
+        outputs = yield from paced(steps, self.platform.device.place, layout.own_rows)
+        return [output.cpu().numpy() for output in outputs]
+
+    def _forward(self, layout: Layout, tables: Ints, pictures: Sequence[Shown]) -> Steps[list[Tensor]]:
+        batch = layout.view(torch.from_numpy(tables).to(self.platform.device.place))
+        hidden = [self.decoder.embed(slab.tokens) for slab in batch.slabs]
+        for embeddings, shown in zip(hidden, pictures, strict=True):
+            for rows, features in shown:
+                embeddings[rows] = features
+        return self.decoder.forward(hidden, batch)
+
+    def _warm_up(self) -> None:
+        """Run every bucket once. The largest goes first, so that the other graphs reuse its memory."""
+        picture_rows = self.platform.empty(self.largest_batch.rows, self.decoder.embedding.shape[1])
+        for bucket in reversed(self.buckets):
+            planned = self.plan([one_token()], bucket=bucket)
+            if self._pool and bucket.fits(self.largest_batch):
+                self.graphs[planned.layout] = Graph(self.decoder, planned, picture_rows, self._pool)
+            else:
+                finish(self._forward(planned.layout, planned.tables, [[]]))

@@ -1,0 +1,36 @@
+"""How many slots and pages the state cache gets, out of the memory that the weights leave free."""
+
+from dataclasses import replace
+
+from ...errors import StartupError
+from ..model.decoder import Decoder
+from .executor import Capacity
+from .planner import LEVELS
+from .state_cache import LASTING_PAGES, LASTING_SLOTS
+
+CACHE_SHARE, LARGEST_DEFAULT_CACHE = 1 / 8, 8 * 2**30  # of the free memory; bytes
+THINKING_SHARE = 0.4  # of what the cache then leaves
+THOUGHT_SLOTS, THOUGHT_PAGES = 2, 80  # for a thought of 4,096 tokens, and a state of its own of 1,000
+
+
+def with_cache(capacity: Capacity, decoder: Decoder, asked: int | None, causal: bool) -> Capacity:
+    """States get `asked` bytes, half for slots and half for pages. Thoughts add to that, and lend it while idle."""
+    free, per_slot, per_page = decoder.platform.free_memory(), decoder.bytes_per_slot, decoder.bytes_per_page
+    size = min(int(free * CACHE_SHARE), LARGEST_DEFAULT_CACHE) if asked is None else asked
+    if size > free:
+        raise StartupError(
+            f"a state cache of {size / 2**30:.1f} GiB does not fit in the {free / 2**30:.1f} GiB left free"
+        )
+    share = size // 2 if per_slot and per_page else size
+    slots, pages = share // (per_slot or per_page), share // (per_page or per_slot)
+    capacity = replace(capacity, slots=slots, pages=pages, keeps_states=bool(slots and pages))
+    if not causal:
+        return capacity
+    fitting = int((free - size) * THINKING_SHARE) // (THOUGHT_SLOTS * per_slot + THOUGHT_PAGES * per_page)
+    thoughts = min(capacity.thoughts, max(1, fitting))
+    return replace(
+        capacity,
+        levels=LEVELS + 1,  # a state's prefix is scanned before its rest
+        slots=slots + LASTING_SLOTS + thoughts * THOUGHT_SLOTS,
+        pages=pages + LASTING_PAGES + thoughts * THOUGHT_PAGES,
+    )

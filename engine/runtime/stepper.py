@@ -1,0 +1,96 @@
+"""Decoding on the device. Each thought's last token stays there, so a step is launched before the last has ended."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels_torch.tables import HISTORY, KEPT, Page, Rows, Step
+from ..model.decoder import Decoder
+from .layout import lay_out, token_shapes, views
+from .state_cache import pages_for
+
+SEGMENTS = 3  # of a thought's prompt, each of which may end in a page that is not full
+
+
+class StepRow(NamedTuple):
+    """What one thought does in one step."""
+
+    seat: int  # from 1. Rows that are not live have seat 0.
+    slot: int
+    position: int
+    key_row: int
+    pages: int
+    draw: int
+
+
+class Stepper:
+    def __init__(self, decoder: Decoder, seats: int, pages: int, pool: Any) -> None:
+        """With a memory `pool`, each batch size is captured as a graph."""
+        self._place, self._is_gpu = decoder.platform.device.place, decoder.platform.is_gpu
+        most_pages = min(pages, pages_for(decoder.config.max_position_embeddings) + SEGMENTS)
+        self._tokens = torch.zeros(seats + 1, dtype=torch.int32, device=self._place)
+        self._pages = self._tokens.new_zeros(seats + 1, most_pages, len(Page._fields))
+        sizes = sorted({min(seats, 1 << bits) for bits in range(seats.bit_length() + 1)})
+        self._batches = [_Batch(decoder, size, self._tokens, self._pages, pool) for size in sizes]
+
+    def seat(self, seat: int, token: int, pages: Sequence[Page]) -> None:
+        """A thought's first input, and all the pages that it will ever see."""
+        self._tokens[seat] = token
+        self._pages[seat, : len(pages)] = torch.tensor(pages, dtype=torch.int32)
+
+    def launch(self, rows: Sequence[StepRow]) -> Callable[[], list[int]]:
+        """The result waits for the step, and gives each seat's token."""
+        batch = next(each for each in self._batches if each.size >= len(rows))
+        tables = torch.from_numpy(batch.tables_of(rows))
+        batch.tables.copy_(tables.pin_memory() if self._is_gpu else tables, non_blocking=True)
+        batch.run()
+        tokens, ended = self._tokens.to("cpu", non_blocking=True, copy=True), None
+        if self._is_gpu:
+            ended = torch.Event(self._place)
+            ended.record()
+        return partial(_when_ended, tokens, ended)
+
+
+class _Batch:
+    """A step of up to `size` thoughts."""
+
+    def __init__(self, decoder: Decoder, size: int, tokens: Tensor, pages: Tensor, pool: Any) -> None:
+        own = dict.fromkeys(("seats", "draws", "page_counts"), (size,))
+        [self._places], length = lay_out([token_shapes(size, size) | own])
+        self.size, self.tables = size, tokens.new_zeros(length)
+        tables = views(self.tables, self._places)
+        rows = Rows(tables.pop("row_count"), tables.pop("chunks"), planes=2 if decoder.platform.quantization else 1)
+        step = Step(rows=rows, pages=pages, **tables)
+
+        def run() -> None:
+            tokens[step.seats] = decoder.step(tokens[step.seats], step)
+
+        self.run: Callable[[], None] = run
+        if decoder.platform.compiled:
+            run()  # with no live row, to compile its kernels
+        if pool:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+                run()
+            self.run = graph.replay
+
+    def tables_of(self, rows: Sequence[StepRow]) -> np.ndarray:
+        flat, count = np.zeros(len(self.tables), np.int32), len(rows)
+        live = {name: table[:count] for name, table in views(flat, self._places).items()}
+        seats, slots, positions, key_rows, pages, draws = np.array(rows).T
+        live["row_count"][0], live["chunks"][:, 0], live["chunks"][:, 1] = count, range(count), 1
+        live["positions"][:], live["key_rows"][:] = positions[:, None], key_rows
+        live["history"][..., 0], live["history"][..., 1] = KEPT + slots[:, None], range(HISTORY)
+        live["tail_slots"][:], live["seats"][:] = KEPT + slots, seats
+        live["draws"][:], live["page_counts"][:] = draws, pages
+        return flat
+
+
+def _when_ended(tokens: Tensor, ended: torch.Event | None) -> list[int]:
+    if ended:
+        ended.synchronize()
+    return list(tokens.tolist())

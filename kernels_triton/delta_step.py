@@ -1,0 +1,53 @@
+"""The gated delta rule for one token of each thought. A program updates some columns of one head's state in place."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..kernels_torch.delta_rule import Gates
+from ..kernels_torch.slots import Slots
+from ..kernels_torch.tables import Step
+from .maths import softplus
+from .overlap import take_turn
+from .tables import KEPT
+from .tiles import Launch
+
+PROGRAM_COLUMNS = 32
+
+
+def delta_step(
+    q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, step: Step[Tensor], *, launch: Launch
+) -> Tensor:
+    """q, k and v are slices of one tensor, and so are the gates' a and b."""
+    out, (rows, heads, dim) = v.new_empty(v.shape), v.shape
+    columns = min(PROGRAM_COLUMNS, dim)
+    _delta_step[(dim // columns, heads, rows)](
+        q, k, v, *gates, states.kept, out, step.tail_slots, step.rows.count, gates.a.stride(0), SCALE=dim**-0.5,
+        COLUMNS=columns, STRIDE=v.stride(0), HEADS=heads, GROUP=heads // k.shape[1], DIM=dim, **launch.options,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _delta_step(
+    q, k, v, a, b, rate, bias, states, out, slots, row_count, gate_stride, SCALE: tl.constexpr, COLUMNS: tl.constexpr,
+    STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    head, row = tl.program_id(1), tl.program_id(2)
+    dims, columns = tl.arange(0, DIM)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live, slot = row < tl.load(row_count), (tl.load(slots + row) - KEPT).to(tl.int64)
+    place = states + (slot * HEADS + head) * (DIM * DIM) + (dims * DIM + columns)
+    state = tl.load(place, live, 0.0)  # it was written a whole step ago, so it need not wait
+    take_turn(OVERLAP)
+    if not live:
+        return
+    at_key, at_gate = row * STRIDE + head // GROUP * DIM + dims, row * gate_stride + head
+    query, key = tl.load(q + at_key).to(tl.float32), tl.load(k + at_key).to(tl.float32)
+    value = tl.load(v + row * STRIDE + head * DIM + columns).to(tl.float32)
+    beta = tl.sigmoid(tl.load(b + at_gate).to(tl.float32))
+
+    state *= tl.exp(tl.load(rate + head) * softplus(tl.load(a + at_gate).to(tl.float32) + tl.load(bias + head)))
+    state += key * (beta * (value - tl.sum(state * key, 0, keep_dims=True)))
+    tl.store(place, state)
+    mixed = tl.sum(state * query, 0, keep_dims=True) * SCALE
+    tl.store(out + (row * HEADS + head) * DIM + columns, mixed.to(out.dtype.element_ty))

@@ -1,0 +1,70 @@
+"""A causal state starts from the longest prefix that is cached, and gives the bits of a fresh read."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from oneread import Engine
+from oneread.engine.runtime.forest import Read
+from support import checkpoints, startlux
+from support.media import photo
+from support.requests import TICKET
+from support.thoughts import PATIENCE, USUAL, chain, decoding, think, tokens
+
+PLATFORMS = ["cpu", pytest.param("auto", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(scope="module", params=["qwen-text", "llama"])
+def folder(request, tmp_path_factory):
+    return checkpoints.write_chat(tmp_path_factory.mktemp("prefixes") / "model", request.param)
+
+
+def tree(state, question=9):
+    return replace(chain(tokens(30), state, tokens(question), reads=(Read(question - 1, 0, 4),)), lasting=True)
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_a_growing_conversation_pays_for_its_new_turn(folder, platform):
+    turns = [[*tokens(900)[:length], 1, 2, 3] for length in (200, 201, 330, 381, 900)]
+    with Engine(folder, platform=platform, state_cache_gib=0) as uncached:
+        expected = [uncached.scheduler.submit([tree(state, 70)]).result() for state in turns]
+        assert uncached.cache_counts == (0, 5, 4 * 30)
+    with Engine(folder, platform=platform, max_num_batched_tokens=320) as engine:
+        spared = []
+        for state, logits in zip(turns, expected, strict=True):
+            before = engine.cache_counts.tokens_saved
+            assert engine.scheduler.submit([tree(state, 70)]).result() == logits
+            spared.append(engine.cache_counts.tokens_saved - before)
+        assert spared == [0, 30 + 128, 30 + 128, 30 + 256, 30 + 320]
+
+
+def test_a_small_cache_under_random_traffic_changes_no_bit(folder):
+    """States that are prefixes of each other, or part early, come and go in shared passes and beside thoughts."""
+    generator, trunk = random.Random(0), tokens(450)
+    states = [trunk[:length] + tokens(tail) for length in (64, 192, 256, 450) for tail in (0, 40)]
+    with decoding(folder, USUAL, seats=1, rows=512) as scheduler:
+        cache = scheduler.runner.cache
+        cache.__init__(0, 0)
+        expected = [scheduler.submit([tree(state)]).result(PATIENCE) for state in states]
+        cache.__init__(6, 24, keeps=False)
+        thoughts = [think(scheduler, tokens(30), state, tokens(5), budget=2) for state in states]
+        cache.__init__(6, 24)
+        for _ in range(12):
+            chosen = generator.choices(range(len(states)), k=3)
+            futures = [scheduler.submit([tree(states[index])]) for index in chosen[:2]]
+            assert think(scheduler, tokens(30), states[chosen[2]], tokens(5), budget=2) == thoughts[chosen[2]]
+            assert [future.result(PATIENCE) for future in futures] == [expected[index] for index in chosen[:2]]
+        assert min(cache.counts[:2]) > 2
+        assert cache.work(tree([7])).rows == 1 + 9  # the root has outlasted them all
+
+
+def test_a_prefix_may_end_inside_a_picture_and_another_picture_is_no_prefix(tmp_path):
+    folder = startlux.write(tmp_path / "model", "v1")
+    asked = [(0, "fan " * 5), (0, "fan " * 90), (1, "fan " * 90)]
+    requests = [TICKET | {"images": [photo(512, 384, seed)], "state": state} for seed, state in asked]
+    with Engine(folder, platform="cpu", state_cache_gib=0) as uncached:
+        expected = [uncached.system_one(**request) for request in requests]
+    with Engine(folder, platform="cpu") as engine:
+        assert [engine.system_one(**request) for request in requests] == expected
+        assert engine.cache_counts[:2] == (1, 2)

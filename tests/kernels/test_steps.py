@@ -1,0 +1,130 @@
+"""The kernels that decode, against their torch definitions."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from oneread.kernels_torch import int8
+from oneread.kernels_torch.delta_rule import Gates
+from oneread.kernels_torch.linear import linear
+from oneread.kernels_torch.rope import KeyValues
+from oneread.kernels_torch.sample import DRAWS, Sampling
+from oneread.kernels_torch.slots import Slots
+from oneread.kernels_torch.tables import HISTORY, PAGE, Rows
+from oneread.platforms import select_platform
+from oneread.platforms.kernels import torch_kernels
+from support.forests import step_of
+from support.tensors import DEVICE, activation, assert_rows_close, product, random
+
+REFERENCE = torch_kernels()
+EPILOGUES = ("store", "add", "swiglu")
+# Three thoughts: of one key, of pages that are not full, and of more pages than there are splits.
+SEEN = [[(3, 1)], [(0, 30), (2, 64), (1, 6), (4, 33)], [(page, 64) for page in range(22, 4, -1)]]
+
+
+@pytest.fixture
+def step():
+    return step_of(SEEN, capacity=4)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "gated"), [(6, 1, 256, True), (2, 2, 64, False)])
+def test_attention_step(kernels, step, heads, kv_heads, dim, gated):
+    pages = random(2, kv_heads, 24, PAGE, dim)
+    for page, size in (each for seen in SEEN for each in seen):
+        pages[:, :, page, size:] = torch.nan
+    q, gate = activation(step, heads, dim) * 2, activation(step, heads + 1, dim)[:, 1:] if gated else None
+    arguments = KeyValues(*pages.flatten(2, 3)), gate, 0.9 * dim**-0.5, step
+    assert_rows_close(kernels.attention_step(q, *arguments), REFERENCE.attention_step(q.float(), *arguments), step.rows)
+
+
+def test_conv_and_delta_step_update_their_own_slots(kernels, step):
+    tails, states = random(4, HISTORY, 8, 128), random(4, 4, 128, 128, dtype=torch.float32) / 8
+    ours, theirs = ([Slots(*[each.clone()] * 2) for each in (tails, states)] for _ in range(2))
+    x, taps = activation(step, 9, 128)[:, :8], random(4, 8, 128, dtype=torch.float32)
+    qkv = kernels.conv(x, ours[0], taps, 4, step)
+    assert_rows_close(qkv, REFERENCE.conv(x.float(), theirs[0], taps, 4, step), step.rows)
+    assert torch.equal(ours[0].kept, theirs[0].kept)
+
+    rate, bias = -torch.tensor([1e-3, 0.03, 1.0, 20.0], device=DEVICE), torch.tensor([0.0, 1, 0, -9], device=DEVICE)
+    (q, k, v), gates = qkv.split([2, 2, 4], 1), Gates(*activation(step, 8).split(4, 1), rate, bias)
+    expected = REFERENCE.delta_step(q, k, v.float(), gates, theirs[1], step)
+    assert_rows_close(kernels.delta_step(q, k, v, gates, ours[1], step), expected, step.rows)
+    torch.testing.assert_close(ours[1].kept, theirs[1].kept, rtol=1e-5, atol=1e-5)
+    assert (ours[1].kept == states).flatten(1).all(1).tolist() == [True, False, False, False]
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0.6, 20, 0.95), Sampling(1.0, 1, 1.0), Sampling(3.0, 5, 0.5)], ids=str)
+def test_sample(kernels, sampling):
+    step = step_of([SEEN[0]] * 7, capacity=8)
+    logits = random(8, 5000).float() - 3  # bf16 values, so that many are equal
+    logits[1, [7, 7 + 2048, 7 + 4096]] = 9  # all in one lane
+    logits[2] -= 10
+    draws = torch.randint(DRAWS, (8,), dtype=torch.int32, device=DEVICE)
+    draws[1], draws[3], draws[4] = DRAWS * 5 // 6, 0, DRAWS - 1
+    expected = REFERENCE.sample(logits, draws, sampling, step.rows)
+    assert kernels.sample(logits, draws, sampling, step.rows).tolist() == expected.tolist()
+
+
+def test_tokens_are_drawn_as_often_as_transformers_filters_imply():
+    import transformers
+
+    logits, count = torch.randn(1, 300) * 1.5, 2000
+    filters = (
+        transformers.TemperatureLogitsWarper(0.6),
+        transformers.TopKLogitsWarper(20),
+        transformers.TopPLogitsWarper(0.95),
+    )
+    expected = transformers.LogitsProcessorList(filters)(None, logits).softmax(1)[0]
+    draws, rows = (torch.arange(count) * DRAWS // count).int(), Rows(torch.tensor([count]), None)
+    drawn = REFERENCE.sample(logits.expand(count, -1), draws, Sampling(0.6, 20, 0.95), rows)
+    assert 1 < expected.count_nonzero() < 20
+    torch.testing.assert_close(drawn.bincount(minlength=300) / count, expected, rtol=0, atol=1 / count)
+
+
+def test_two_planes_are_finer_than_bf16(kernels, step):
+    def error(quantised, exact):
+        restored = int8.joined(quantised.values, 2) * quantised.scales[:, None]
+        return (restored - int8.rotate(exact))[:3].norm() / exact[:3].float().norm()
+
+    x, gain = activation(step, 1088), random(1088, dtype=torch.float32)
+    x[:, 5] *= 30
+    rounding = (int8.rotate(x).bfloat16() - int8.rotate(x))[:3].norm() / x[:3].float().norm()
+    assert error(kernels.quantise(x, step.rows), x) < rounding / 4
+    assert error(REFERENCE.quantise(x, step.rows), x) < rounding / 4
+    normed = kernels.rms_norm_int8(x.float(), gain, 0.1, torch.bfloat16, True, step.rows)
+    assert error(normed, normed.source) < rounding / 4
+    gated = activation(step, 3, 128), activation(step, 3, 128), gain[:128], 0.1, step.rows
+    assert error(kernels.gated_norm_int8(*gated), REFERENCE.gated_norm(*gated).flatten(1)) < rounding
+
+
+def planes_product(gemms, epilogue, rows, columns, depth):
+    step = step_of([SEEN[0]] * rows, capacity=rows + 1)
+    x, matrix = activation(step, depth), random(columns, depth) * depth**-0.5
+    weight = int8.Int8Weight.of(matrix)
+    weight = int8.Int8Weight(weight.panels.contiguous(), weight.scales)
+    operands = int8.quantise(x, step.rows), weight, epilogue, step.rows
+    expected = product(linear, *operands)
+    if epilogue == "store":
+        exact = F.linear(int8.rotate(x), weight.matrix[:, :depth] * weight.scales[:, None])
+        assert_rows_close(expected, exact, step.rows)
+    return expected, {each.name: product(each.run, *operands) for each in gemms if each.precision == "int8"}
+
+
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_every_triton_tile_joins_two_planes_exactly(kernels, epilogue):
+    expected, results = planes_product(kernels.linear.candidates, epilogue, 35, 80, 320)
+    for actual in results.values():
+        torch.testing.assert_close(actual, expected, rtol=2**-7 if epilogue == "swiglu" else 0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+@pytest.mark.parametrize("rows", [1, 63])
+def test_every_candidate_of_this_gpu_joins_two_planes_alike(epilogue, rows):
+    gemms = [
+        each for each in select_platform("auto", "auto", "auto").kernels.linear.candidates if each.most_planes == 2
+    ]
+    expected, results = planes_product(gemms, epilogue, rows, 1104, 5120)
+    first = next(iter(results.values()))
+    assert_rows_close(first, expected)
+    assert [name for name, actual in results.items() if not actual.equal(first)] == []
