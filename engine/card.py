@@ -6,6 +6,7 @@ import logging
 from collections import defaultdict
 from dataclasses import dataclass
 from importlib import metadata
+from typing import Any
 
 import torch
 
@@ -18,6 +19,11 @@ from .families.family import SELECTIONS
 from .families.prepared import shares_state
 from .loading import Model
 from .runtime.runner import Runner
+
+THINKING_OFF = (
+    "Thinking is off, because max_thoughts is 0. Every answer is AutoThink's first readout, as with think_mode "
+    "'never', so it is less accurate where the model is unsure."
+)
 
 log = logging.getLogger(__name__)
 
@@ -48,20 +54,38 @@ class Card:
     attention_mode: str
     reads_state_once: bool
     calibrated: bool
-    caveats: tuple[str, ...]
+    can_think: bool  # the model, that is
+    thinking: dict[str, Any] | None  # the defaults of a request's fields; None if this engine runs no thoughts
+    caveats: tuple[str, ...]  # where the answers fall short of the model's own
     question_types: tuple[str, ...]
     modalities: tuple[str, ...]
     max_questions: int
     max_request_tokens: int
     max_input_tokens: int
     max_long_context_tokens: int
+    max_thoughts: int
+    max_think_budget: int
 
     @property
     def name(self) -> str:
         return self.conditions.model
 
+    @property
+    def why_no_thoughts(self) -> str | None:
+        if not self.can_think:
+            return f"{self.name} cannot think"
+        return None if self.thinking else "thinking is off here, because max_thoughts is 0"
+
     @classmethod
-    def of(cls, model: Model, platform: Platform, max_questions: int, max_request_tokens: int) -> "Card":
+    def of(
+        cls,
+        model: Model,
+        platform: Platform,
+        max_questions: int,
+        max_request_tokens: int,
+        max_thoughts: int,
+        max_think_budget: int,
+    ) -> "Card":
         checkpoint, family = model.checkpoint, model.family
         kernels, versions = platform.kernels.sources(), {"oneread": __version__, "torch": str(torch.__version__)}
         if platform.compiled:
@@ -81,19 +105,27 @@ class Card:
             kernels=kernels,
             versions=versions,
         )
+        own, thinking = family.auto_think, None
+        if own and max_thoughts:
+            budget = min(own.budget, max_think_budget)
+            thinking = {"think_mode": own.think_mode, "gate": own.gate, "mix": own.mix, "think_budget": budget}
         return cls(
             conditions,
             family.name,
             family.attention_mode,
             shares_state(family.attention_mode),
             family.calibrated,
-            family.caveats,
+            own is not None,
+            thinking,
+            (THINKING_OFF,) if own and own.threshold and not thinking else (),
             family.question_types if model.vision else SELECTIONS,
             ("text", *family.media) if model.vision else ("text",),
             max_questions,
             max_request_tokens,
             family.token_limit(long_context=False),
             family.token_limit(long_context=True),
+            max_thoughts if thinking else 0,
+            max_think_budget if thinking else 0,
         )
 
     def announce(self) -> None:
@@ -121,6 +153,17 @@ class Card:
             log.warning("%s", caveat)
         if conditions.dummy_weights:
             log.warning("The weights are random (load format 'dummy'): the answers mean nothing.")
+
+    def announce_thinking(self, thought_tokens: int) -> None:
+        defaults = ", ".join(f"{name} {value}" for name, value in (self.thinking or {}).items())
+        log.info("Thinking: up to %d thoughts at once. By default, %s.", self.max_thoughts, defaults)
+        if thought_tokens < self.max_input_tokens:
+            log.info(
+                "A thought and its prompt have room for %d tokens, and the context for %d. Past that, a question "
+                "thinks less, or not at all.",
+                thought_tokens,
+                self.max_input_tokens,
+            )
 
 
 def announce_runner(runner: Runner) -> None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 
@@ -16,14 +16,16 @@ from ..errors import StartupError, check_choice
 from ..kernels_torch.tables import CHUNK
 from ..platforms import DtypeName, KernelsName, PlatformName, Quantization, select_platform
 from .card import Card, announce_runner
-from .decisions.controls import refuse_unsupported
+from .decisions.controls import CONTROLS, Controls, refuse_unsupported
 from .decisions.errors import RequestError
 from .decisions.request import Request
+from .families.autothink_config import ThoughtLimits
+from .families.prepared import Prepared
 from .loading import Model
 from .model.checkpoint import Checkpoint
 from .model.weights import LoadFormat
 from .runtime.buckets import LARGEST_SLAB
-from .runtime.forest import Logits
+from .runtime.forest import Logits, pictures_in
 from .runtime.memory import Room
 from .runtime.scheduler import Scheduler
 from .runtime.state_cache import CacheCounts
@@ -32,8 +34,11 @@ from .work import Response, Work, raise_first
 MAX_QUESTIONS = 255
 MAX_REQUEST_TOKENS = 524_288
 MAX_NUM_BATCHED_TOKENS = 4096
+MAX_THOUGHTS = 64
+MAX_THINK_BUDGET = 4096
 MEDIA_WORKERS = 4
 INLINE_READS = 255  # turning more than this into answers would hold up the event loop
+INLINE_TOKENS = 4096  # and so would making thinking prompts of more than this
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +62,8 @@ class Engine:
         max_questions: int = MAX_QUESTIONS,
         max_request_tokens: int = MAX_REQUEST_TOKENS,
         max_num_batched_tokens: int = MAX_NUM_BATCHED_TOKENS,
+        max_thoughts: int = MAX_THOUGHTS,
+        max_think_budget: int = MAX_THINK_BUDGET,
         media_workers: int = MEDIA_WORKERS,
         state_cache_gib: float | None = None,
         enforce_eager: bool = False,
@@ -64,20 +71,28 @@ class Engine:
     ) -> None:
         started = time.monotonic()
         check_choice("load_format", load_format, LoadFormat)
-        _check_counts(max_questions=max_questions, max_request_tokens=max_request_tokens, media_workers=media_workers)
+        _check_counts(1, max_questions=max_questions, max_request_tokens=max_request_tokens)
+        _check_counts(1, max_think_budget=max_think_budget, media_workers=media_workers)
+        _check_counts(0, max_thoughts=max_thoughts)
         check_slab(max_num_batched_tokens)
         cache_bytes = _cache_bytes(state_cache_gib)
         self.platform = select_platform(platform, kernels, dtype, quantization, deterministic)
         self.model = Model.open(Checkpoint.open(model, revision), self.platform, load_format)
-        self.card = Card.of(self.model, self.platform, max_questions, max_request_tokens)
+        self.card = Card.of(
+            self.model, self.platform, max_questions, max_request_tokens, max_thoughts, max_think_budget
+        )
         self.card.announce()
 
         runner = self.model.load(
-            self.platform, max_num_batched_tokens, self.platform.is_gpu and not enforce_eager, cache_bytes
+            self.platform, max_num_batched_tokens, self.platform.is_gpu and not enforce_eager, cache_bytes, max_thoughts
         )
         self.room, self.weight_bytes, self._cache = Room.measure(runner), runner.weight_bytes, runner.cache
-        self.scheduler = Scheduler(runner.run, runner.cache.work, runner.capacity)
+        self.scheduler = Scheduler(runner.run, runner.cache.work, runner.capacity, thinking=runner.thinking)
         announce_runner(runner)
+        self._thoughts = None
+        if self.card.max_thoughts:
+            self._thoughts = ThoughtLimits(max_think_budget, min(self.room.thought_tokens, self.room.tree_tokens()))
+            self.card.announce_thinking(self._thoughts.tokens)
         self._decoders = ThreadPoolExecutor(media_workers, "oneread-media")
         seconds, graphs = time.monotonic() - started, len(runner.graphs)
         log.info("Ready in %.1f s, with %d graphs and room for %d tokens.", seconds, graphs, self.room.tree_tokens())
@@ -91,11 +106,13 @@ class Engine:
         videos: Sequence[Any] | None = None,
         assets: Mapping[str, Any] | None = None,
         long_context: bool = False,
-        none_check: bool | None = None,
-        allow_none: bool | None = None,
+        **controls: Unpack[Controls],
     ) -> Response:
-        """A failed question comes back in place of its answer. A bad request raises `RequestError`."""
-        body = _body(state, questions, images, videos, assets, long_context, none_check, allow_none)
+        """A failed question comes back in place of its answer. A bad request raises `RequestError`.
+
+        The `controls` are StartLux's request fields, such as `think_mode` and `allow_none`.
+        """
+        body = _body(state, questions, images, videos, assets, long_context, controls)
         return self.respond(body, folder=Path())
 
     async def system_one_async(
@@ -107,11 +124,10 @@ class Engine:
         videos: Sequence[Any] | None = None,
         assets: Mapping[str, Any] | None = None,
         long_context: bool = False,
-        none_check: bool | None = None,
-        allow_none: bool | None = None,
+        **controls: Unpack[Controls],
     ) -> Response:
-        """`system_one`, awaitable. Cancelling it drops the work that has not yet run."""
-        body = _body(state, questions, images, videos, assets, long_context, none_check, allow_none)
+        """`system_one`, awaitable. Cancelling it drops the work that has not yet run, and ends its thoughts."""
+        body = _body(state, questions, images, videos, assets, long_context, controls)
         return await self.run(await asyncio.to_thread(self.prepare, body, folder=Path()))
 
     def close(self) -> None:
@@ -150,17 +166,18 @@ class Engine:
         family = self.model.family
         request = Request.parse(body, self.card.max_questions, folder, family.grammar)
         request = request.limited_to(self.card.question_types)
-        refuse_unsupported(request.controls, self.card.name, family.can_think, family.grammar.has_none_option)
+        refuse_unsupported(request.controls, self.card.why_no_thoughts, family.grammar.has_none_option)
         if request.media and self.model.vision is None:
             field = next(field for field in ("assets", "images", "videos") if body.get(field))
             raise RequestError(f"{self.card.name} reads text and JSON only, and the request has {field}", (field,))
         if strict:
             raise_first(request.failures)
-        prepared = family.prepare(request, self.card.max_request_tokens)
+        prepared = family.prepare(request, self.card.max_request_tokens, self._thoughts)
         if strict:
             raise_first(prepared.failures)
         self.room.check(prepared.forest)
-        return Work(self.card.name, request, prepared, strict)
+        tree_tokens = self.room.tree_tokens(sum(map(len, pictures_in(prepared.forest))))
+        return Work(self.card.name, request, prepared, strict, tree_tokens)
 
     async def run(self, work: Work) -> Response:
         decoding = [self._decoders.submit(job) for job in work.prepared.decoding]
@@ -173,7 +190,7 @@ class Engine:
         outcome: Work | Response = work
         while isinstance(outcome, Work):
             logits = await asyncio.wrap_future(self.scheduler.submit(outcome.prepared.forest))
-            if len(logits) > INLINE_READS or outcome.prepared.reserved:  # another round has to be tokenised
+            if len(logits) > INLINE_READS or _has_much_to_tokenise(outcome.prepared):
                 outcome = await asyncio.to_thread(self._advance, outcome, logits)
             else:
                 outcome = self._advance(outcome, logits)
@@ -186,25 +203,25 @@ class Engine:
         return outcome
 
 
+def _has_much_to_tokenise(prepared: Prepared) -> bool:
+    """For the round after this one."""
+    may_think_at_length = prepared.thought_allowance > 0 and prepared.tokens > INLINE_TOKENS
+    return prepared.reserved > 0 or prepared.thinks or may_think_at_length
+
+
 def _body(
-    state: Any,
-    questions: Any,
-    images: Any,
-    videos: Any,
-    assets: Any,
-    long_context: bool,
-    none_check: bool | None,
-    allow_none: bool | None,
+    state: Any, questions: Any, images: Any, videos: Any, assets: Any, long_context: bool, controls: Controls
 ) -> dict[str, Any]:
+    if unknown := [name for name in controls if name not in CONTROLS]:
+        raise TypeError(f"system_one() got an unexpected keyword argument {unknown[0]!r}")
     media = {"images": images, "videos": videos, "assets": assets}
-    settings = {"options": {"long_context": long_context}, "none_check": none_check, "allow_none": allow_none}
-    return {"state": state, "questions": questions, **media, **settings}
+    return {"state": state, "questions": questions, **media, "options": {"long_context": long_context}, **controls}
 
 
-def _check_counts(**counts: int) -> None:
+def _check_counts(least: int, **counts: int) -> None:
     for setting, count in counts.items():
-        if count < 1:
-            raise StartupError(f"{setting} must be at least 1, not {count}")
+        if count < least:
+            raise StartupError(f"{setting} must be at least {least}, not {count}")
 
 
 def _cache_bytes(gib: float | None) -> int | None:

@@ -19,7 +19,9 @@ class Work:
     request: Request
     prepared: Prepared
     strict: bool  # a failed question raises, and does not come back in place
+    tree_tokens: int  # the most that one tree of a later round may have
     settled: Mapping[str, Answer | QuestionError] = field(default_factory=dict)  # in earlier rounds
+    put_off: Mapping[str, AnotherRound] = field(default_factory=dict)
     input_tokens: int = 0  # of earlier rounds
 
     @property
@@ -28,7 +30,7 @@ class Work:
 
     def advance(self, logits: Logits) -> "Work | Response":
         """The response, or the next round if any question asks for one."""
-        outcomes, asked = {**self.settled, **self.failures}, {}
+        outcomes, asked = {**self.settled, **self.failures}, dict(self.put_off)
         for name, result in self.prepared.answers(logits):
             if isinstance(result, AnotherRound):
                 asked[name] = result
@@ -37,14 +39,23 @@ class Work:
         if self.strict:
             raise_first(outcomes)
         input_tokens = self.input_tokens + self.prepared.input_tokens
-        if asked:
-            return replace(self, prepared=self.prepared.following(asked), settled=outcomes, input_tokens=input_tokens)
+        if not asked:
+            return self._response(outcomes, input_tokens)
+        # Thoughts are slow, so they wait for all reads and then run together.
+        now = {name: each for name, each in asked.items() if not each.thinks} or asked
+        put_off = {name: each for name, each in asked.items() if name not in now}
+        following = self.prepared.following(now, self.tree_tokens)
+        return replace(self, prepared=following, settled=outcomes, put_off=put_off, input_tokens=input_tokens)
+
+    def _response(self, outcomes: Mapping[str, Answer | QuestionError], input_tokens: int) -> Response:
         answers = {}
         for name, sent_type in self.request.types.items():
             outcome = outcomes[name]
             answers[name] = outcome.in_place(sent_type) if isinstance(outcome, QuestionError) else outcome
-        usage = {"input_tokens": input_tokens, "output_tokens": 0}
-        return {"model": self.model, "answers": answers, "usage": usage}
+        ledger = self.prepared.ledger
+        usage = {"input_tokens": input_tokens, "output_tokens": ledger.thought_tokens if ledger else 0}
+        timing = {"timing_ms": ledger.timing_ms()} if ledger and ledger.returns_details else {}
+        return {"model": self.model, "answers": answers, "usage": usage, **timing}
 
 
 def raise_first(outcomes: Mapping[str, object]) -> None:

@@ -12,6 +12,7 @@ import typer
 from tqdm import tqdm
 
 from ..engine.checks.agreement import Difference, difference
+from ..engine.decisions.controls import sent_controls
 from ..engine.decisions.errors import RequestError
 from ..engine.decisions.request import Request
 from ..engine.decisions.values import parse_json
@@ -69,8 +70,13 @@ def _lines(file: Path, flags: EngineFlags) -> list[Line]:
 
 def _outcomes(flags: EngineFlags, lines: list[Line], folder: Path) -> list[dict[str, Any]]:
     gc.collect()  # whatever is left of the engine before. `flags.start` would freeze that in memory.
-    with Engine(**vars(flags)) as engine, closing(in_order(engine, iter(lines), plain, folder)) as outcomes:
+    with Engine(**vars(flags)) as engine, closing(in_order(engine, iter(lines), _direct, folder)) as outcomes:
         return [outcome for _, outcome in tqdm(outcomes, total=len(lines), unit=" requests", leave=False, disable=None)]
+
+
+def _direct(body: dict[str, Any]) -> dict[str, Any]:
+    """Unless it says otherwise. Two precisions soon sample different thoughts, whose effect would hide their own."""
+    return plain(body) | {"think_mode": "never"} | sent_controls(body)
 
 
 def _report(differences: dict[str, Difference]) -> None:

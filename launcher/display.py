@@ -11,12 +11,15 @@ SHOWN_OPTIONS = 4
 
 
 def answers_table(response: Mapping[str, Any]) -> Table:
-    caption = _literal(f"{response['model']}, {response['usage']['input_tokens']} tokens")
+    read, generated = response["usage"]["input_tokens"], response["usage"]["output_tokens"]
+    caption = _literal(f"{response['model']}, {read} tokens" + (f", and {generated} of thought" if generated else ""))
     table = Table("Question", "Answer", "Confidence", "Probabilities", box=box.SIMPLE_HEAD, caption=caption)
     for name, answer in response["answers"].items():
         confidence = f"{answer['confidence']:.2f}" if "confidence" in answer else ""
         verdict, detail = _summary(answer)
         table.add_row(*map(_literal, (name, verdict, confidence, detail)))
+        if thought := answer.get("details", {}).get("thought", {}).get("text"):
+            table.add_row("", "", "", Text("\n", style="dim").join(map(_literal, thought.split("\n"))))
     return table
 
 

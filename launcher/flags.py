@@ -10,7 +10,15 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ..engine.engine import MAX_NUM_BATCHED_TOKENS, MAX_QUESTIONS, MAX_REQUEST_TOKENS, MEDIA_WORKERS, Engine
+from ..engine.engine import (
+    MAX_NUM_BATCHED_TOKENS,
+    MAX_QUESTIONS,
+    MAX_REQUEST_TOKENS,
+    MAX_THINK_BUDGET,
+    MAX_THOUGHTS,
+    MEDIA_WORKERS,
+    Engine,
+)
 from ..engine.model.weights import LoadFormat
 from ..platforms import DtypeName, KernelsName, PlatformName, Quantization
 
@@ -35,6 +43,8 @@ class EngineFlags:
     max_num_batched_tokens: Annotated[int, _flag("Most tokens in one graph; more run in steps.")] = (
         MAX_NUM_BATCHED_TOKENS
     )
+    max_thoughts: Annotated[int, _flag("Most thoughts at once. 0 turns thinking off.")] = MAX_THOUGHTS
+    max_think_budget: Annotated[int, _flag("Most tokens in one thought.")] = MAX_THINK_BUDGET
     media_workers: Annotated[int, _flag("Threads that decode images and video.")] = MEDIA_WORKERS
     state_cache_gib: Annotated[float | None, _flag("Memory for states of earlier requests. 0 keeps none.")] = None
     enforce_eager: Annotated[bool, _flag("Capture no graphs.", "--enforce-eager")] = False

@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
     card: Card
     tokens: int
     questions: int
+    thought_tokens: int
     spent: object = None  # thousands of objects, to be freed once the reply is sent
 
 

@@ -41,17 +41,19 @@ class Local:
 
     async def answer(self, order: Order, clock: Clock) -> Outcome:
         call, works = await self._preparer.prepare(self._engine, order.body, order.dialect)
-        tokens = sum(work.prepared.tokens for work in works)
+        tokens, thought_tokens = sum(work.prepared.tokens for work in works), 0
         clock.mark("tokenize")
         if order.count_only:
             longest = max(work.prepared.longest_prompt for work in works)
             content = {"model": order.model, "input_tokens": tokens, "longest_prompt_tokens": longest}
         else:
-            with self._tokens.hold(tokens):
+            with self._tokens.hold(sum(work.prepared.load for work in works)):
                 responses = await self._run(call, works, order.model)
             clock.mark("forward")
+            thought_tokens = sum(response["usage"]["output_tokens"] for response in responses)
             content = call.reply(responses)
-        return Outcome(content, self.card, tokens, sum(len(work.prepared.leaves) for work in works), (call, works))
+        questions = sum(len(work.prepared.leaves) for work in works)
+        return Outcome(content, self.card, tokens, questions, thought_tokens, (call, works))
 
     async def _run(self, call: Call, works: list[Work], model: str) -> list[dict[str, Any]]:
         responses, others = [], [asyncio.ensure_future(self._engine.run(work)) for work in works[1:]]
@@ -74,6 +76,6 @@ def one_engine(start: Callable[[], Engine], settings: Settings) -> Iterator[Loca
 
 def check_first_decision(engine: Engine) -> None:
     """Weights that give no finite answer should stop the server, and not fail its every caller."""
-    answer = engine.system_one(state="The server has started.", questions={"q": {"type": "noul"}})["answers"]["q"]
-    if answer.get("error") == "invalid_model_output":
+    response = engine.system_one(state="The server has started.", questions={"q": {"type": "noul"}}, think_mode="never")
+    if response["answers"]["q"].get("error") == "invalid_model_output":
         raise StartupError(f"{engine.card.name} gives non-finite scores on this device. Its weights may be damaged.")

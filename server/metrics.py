@@ -21,6 +21,7 @@ class Metrics:
         )
         self.tokens = Counter("oneread_input_tokens", "Tokens of answered requests, cached or not.", registry=registry)
         self.questions = Counter("oneread_questions", "Questions answered.", registry=registry)
+        self.thought_tokens = Counter("oneread_thought_tokens", "Tokens generated for answers.", registry=registry)
         self.queued = Gauge("oneread_queued", "Work admitted and not yet answered.", ["unit"], registry=registry)
         self.ready = Gauge("oneread_ready", "1 while /health says ready.", registry=registry)
         self.engines = Gauge("oneread_replicas_ready", "Engines that can answer.", registry=registry)

@@ -39,8 +39,9 @@ class Preparer:
         for first in range(0, len(locations), self._abreast):  # a few at a time, so that little is done past the limit
             for work in spread(one, locations[first : first + self._abreast]):
                 works.append(work)
-                if (tokens := tokens + work.prepared.tokens) > limit:
-                    raise too_much_work(tokens, limit, exact=False)
+                if (tokens := tokens + work.prepared.load) > limit:
+                    allowance = sum(each.prepared.thought_allowance for each in works)
+                    raise too_much_work(tokens, limit, exact=False, thought_allowance=allowance)
         if not tokens:  # no question is valid
             with inside(locations[0]):
                 raise_first(works[0].failures)

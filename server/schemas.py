@@ -6,11 +6,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from pydantic.json_schema import models_json_schema
 
+from ..engine.decisions.controls import FirstRead, ThinkMode, ThoughtGeneration
+from ..engine.decisions.details import Ending
 from ..engine.decisions.questions import MAX_LEVELS, MAX_OPTIONS
 from .dialects.openai import OpenAIRequest
 
 Content = str | dict[str, Any] | list[Any]
 Probability = Annotated[float, Field(ge=0, le=1)]
+Timing = dict[Literal["wall", "first_pass_sum", "thought_span", "after_thought_sum"], float]
 Medium = Annotated[str | dict[str, Any], Field(description="A data URL, bare base64, or an object with either as url.")]
 
 
@@ -69,7 +72,14 @@ class State(BaseModel):
     videos: list[Medium] | None = None
     none_check: bool | None = Field(None, description='StartLux only, and its default: offer "None of the above".')
     allow_none: bool | None = Field(None, description="StartLux only: if that option wins, the choice is null.")
-    think_mode: Literal["never", "plain"] | None = Field(None, description="Asking for thinking is refused.")
+    think_mode: ThinkMode | None = Field(None, description="This and the rest are only for a model that can think.")
+    gate: Probability | None = Field(None, description="In auto, a question thinks if no option is this likely.")
+    mix: Probability | None = Field(None, description="The weight of the readout after a thought.")
+    think_budget: PositiveInt | None = Field(None, description="Most tokens in a thought, up to the server's limit.")
+    return_details: bool | None = Field(None, description="Adds details to each answer, and timing_ms.")
+    return_thought: bool | None = Field(None, description="The same, with each thought's text.")
+    thought_generation: ThoughtGeneration | None = None
+    first_read: FirstRead | None = None
 
 
 class _Call(BaseModel):
@@ -93,8 +103,36 @@ class _Exact(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
+class Readout(_Exact):
+    probabilities: dict[str, Probability]
+    ms: float
+
+
+class FirstReadout(Readout):
+    top: Probability = Field(description="What the gate is compared with.")
+
+
+class Thought(_Exact):
+    used: bool
+    tokens: int
+    ended: Ending | Literal["skipped"]
+    ms: float
+    generation: Literal["stream", "chunked"] | None = None
+    text: str | None = None
+
+
+class Details(_Exact):
+    first_pass: FirstReadout
+    thought: Thought
+    after_thought: Readout | None
+    gate: Probability | None
+    mix: Probability | None
+    total_ms: float
+
+
 class _Answer(_Exact):
     input_coverage: Literal["complete"] | None = None
+    details: Details | None = None
 
 
 class ChoiceAnswer(_Answer):
@@ -156,6 +194,7 @@ class _Reply(_Exact):
 class SystemOneResponse(_Reply):
     answers: dict[str, ChoiceAnswer | NoulAnswer | ScoreAnswer | BoxAnswer | TrackAnswer | FailedQuestion]
     states: dict[str, "SystemOneResponse"] | None = None
+    timing_ms: Timing | None = None
 
 
 class BatchResponse(_Reply):
@@ -170,12 +209,14 @@ class OpenAIAnswer(_Exact):
     score: float | None = None
     confidence: Probability | None = None
     probabilities: list[dict[Literal["value", "label", "probability"], Any]] | None = None
+    details: Details | None = None
 
 
 class OpenAIResponse(_Exact):
     model: str
     answers: list[OpenAIAnswer]
     usage: dict[str, int | dict[str, int]]
+    timing_ms: Timing | None = None
 
 
 class Count(_Exact):

@@ -76,6 +76,7 @@ class Service:
             self.metrics.seconds.labels(phase).observe(taken / 1e3)
         self.metrics.tokens.inc(outcome.tokens)
         self.metrics.questions.inc(outcome.questions)
+        self.metrics.thought_tokens.inc(outcome.thought_tokens)
 
 
 def _check_model(name: Any, names: list[str]) -> None:

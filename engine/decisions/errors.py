@@ -42,10 +42,11 @@ def too_long(tokens: int, limit: int, exact: bool = True, media_tokens: int = 0)
     )
 
 
-def too_much_work(tokens: int, limit: int, exact: bool = True) -> RequestError:
+def too_much_work(tokens: int, limit: int, exact: bool = True, thought_allowance: int = 0) -> RequestError:
+    share = f" ({thought_allowance} for thoughts, which think_mode 'never' spares)" if thought_allowance else ""
     return RequestError(
-        f"the request needs {'' if exact else 'at least '}{tokens} tokens in all, over the limit of {limit} for one "
-        "request; nothing was truncated",
+        f"the request needs {'' if exact else 'at least '}{tokens} tokens in all{share}, over the limit of {limit} for "
+        "one request; nothing was truncated",
         code="max_length_exceeded",
         reason="request_tokens",
         limit=limit,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from .boxes import Calibration, Coverage, locate
 from .errors import QuestionError, malformed
@@ -14,6 +14,7 @@ MAX_LEVELS = 10
 TRACK_RATES = (1, 2)
 DEFAULT_INSTRUCTIONS = "Choose the best matching option."
 
+SelectionType = Literal["choice", "noul", "score"]
 Answer = dict[str, Any]
 Show = Callable[[Any], str]  # from a caller's value to the prompt's text
 

@@ -17,7 +17,8 @@ from ..decisions.request import STANDARD, Request
 from ..model.checkpoint import Checkpoint
 from ..model.config import DecoderConfig, Shape
 from ..model.weights import Weights
-from .chat_template import load_template
+from .autothink_config import AutoThink, ThoughtLimits
+from .chat_template import ChatTemplate
 from .family import SELECTIONS, head_of
 from .passage import Passage
 from .prepared import AttentionMode, Prepared
@@ -32,21 +33,21 @@ class Chat:
     calibrated = False
     media: tuple[str, ...] = ()
     grammar = STANDARD
-    can_think = False
+    auto_think: AutoThink | None = None
     sampling: Sampling | None = None
-    caveats: tuple[str, ...] = ()
     question_types = SELECTIONS
     attention_mode: AttentionMode = "causal"
 
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig) -> None:
         self.config = config
-        tokenizer, opening, closing = load_template(checkpoint)
+        template = ChatTemplate(checkpoint)
+        tokenizer, (opening, closing) = template.tokenizer, template.around_message()
         codes = dict(islice(_one_token_codes(tokenizer), MAX_OPTIONS))
         # The readout's rows are the noul words, then the codes.
         self.token_ids = [tokenizer.template(f" {word}", after="Answer:")[0] for word in NOUL_WORDS] + [*codes.values()]
         if len(set(self.token_ids)) < len(self.token_ids):
             raise StartupError(f"the tokenizer of {checkpoint.name} has no tokens of their own for ' No' and ' Yes'")
-        self.prompt = Prompt(tokenizer, opening, closing + "Answer:", list(codes))
+        self.prompt = Prompt(tokenizer, opening, closing + "Answer:", list(codes), keeps_opening=True)
         self.head = head_of(config)
 
     def token_limit(self, long_context: bool) -> int:
@@ -58,7 +59,7 @@ class Chat:
     def readout(self, weights: Weights) -> Tensor:
         return weights(self.head)[self.token_ids]
 
-    def prepare(self, request: Request, budget: int) -> Prepared:
+    def prepare(self, request: Request, budget: int, thoughts: ThoughtLimits | None = None) -> Prepared:
         queries, failures, no_media = {}, {}, Passage()
         for name, question in request.questions.items():
             assert isinstance(question, Selection), "the engine refuses the other types"

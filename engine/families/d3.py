@@ -13,6 +13,7 @@ from ..decisions.request import STANDARD, Request
 from ..model.checkpoint import Checkpoint
 from ..model.config import DecoderConfig, Shape
 from ..model.weights import READOUT, Weights
+from .autothink_config import AutoThink, ThoughtLimits
 from .d3_config import DecisionConfig
 from .d3_wording import CLOSING, MEDIA_TOKENS, Wording
 from .family import SELECTIONS, QuestionType
@@ -35,9 +36,8 @@ class D3:
     calibrated = True
     media: tuple[str, ...] = ("image", "video")
     grammar = STANDARD
-    can_think = False
+    auto_think: AutoThink | None = None
     sampling: Sampling | None = None
-    caveats: tuple[str, ...] = ()
 
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig) -> None:
         self.config, self.settings = config, checkpoint.parse(DecisionConfig, "decision_config.json")
@@ -64,7 +64,7 @@ class D3:
     def readout(self, weights: Weights) -> Tensor:
         return weights(READOUT).bfloat16() if self.settings.readout_dtype == "bfloat16" else weights(READOUT)
 
-    def prepare(self, request: Request, budget: int) -> Prepared:
+    def prepare(self, request: Request, budget: int, thoughts: ThoughtLimits | None = None) -> Prepared:
         wording, queries, failures = Wording(request, self.prompt, self.settings, self.media_ids), {}, {}
         for name, question in request.questions.items():
             try:

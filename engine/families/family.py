@@ -8,6 +8,7 @@ from ...kernels_torch.sample import Sampling
 from ..decisions.request import Grammar, Request
 from ..model.config import DecoderConfig, Shape
 from ..model.weights import Weights
+from .autothink_config import AutoThink, ThoughtLimits
 from .prepared import AttentionMode, Prepared
 
 QuestionType = Literal["choice", "noul", "score", "box", "track"]
@@ -21,9 +22,8 @@ class Family(Protocol):
     media: tuple[str, ...]  # "image" and "video": those it reads, if the checkpoint has a vision tower
     question_types: tuple[QuestionType, ...]
     grammar: Grammar
-    can_think: bool  # the model, that is. The engine runs no thoughts.
-    sampling: Sampling | None  # of its thoughts; None if it cannot think
-    caveats: tuple[str, ...]  # where its answers fall short of the model's own, for start-up and /v1/models
+    auto_think: AutoThink | None  # None if the model cannot think
+    sampling: Sampling | None  # of its thoughts; None likewise
 
     def token_limit(self, long_context: bool) -> int:
         """The longest prompt of one question."""
@@ -34,8 +34,11 @@ class Family(Protocol):
     def readout(self, weights: Weights) -> Tensor:
         """The [codes, hidden] matrix whose rows a `Read` names."""
 
-    def prepare(self, request: Request, budget: int) -> Prepared:
-        """Refuses a request that needs more than `budget` tokens in all. It decodes no media."""
+    def prepare(self, request: Request, budget: int, thoughts: ThoughtLimits | None = None) -> Prepared:
+        """Refuses a request that needs more than `budget` tokens in all. It decodes no media.
+
+        Without `thoughts`, no question thinks.
+        """
 
 
 def head_of(config: DecoderConfig) -> str:

@@ -1,14 +1,14 @@
 """A stretch of a prompt. Joining passages copies no tokens, so a request's size is known before any array is built."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ..media.picture import Picture
-from ..runtime.forest import Ints, Read, Segment, text_positions
+from ..runtime.forest import Ints, Read, Segment, Thought, text_positions
 
 
 class Shown(NamedTuple):
@@ -19,6 +19,7 @@ class Shown(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Passage:
     parts: tuple[list[int] | Shown, ...] = ()
+    opens_all: bool = False  # its first part opens every prompt
 
     @classmethod
     def join(cls, pieces: Iterable["Passage | list[int] | Shown"]) -> "Passage":
@@ -38,7 +39,12 @@ class Passage:
         return sum(max(part.picture.grid) if isinstance(part, Shown) else len(part) for part in self.parts)
 
     def segment(
-        self, position: int, causal: bool, reads: Iterable[Read] = (), children: Iterable[Segment] = ()
+        self,
+        position: int,
+        causal: bool,
+        reads: Iterable[Read] = (),
+        children: Iterable[Segment] = (),
+        thought: Thought | None = None,
     ) -> Segment:
         """The offsets of `reads` count back from the end: -1 is the last token."""
         ids, positions, pictures = np.empty(self.tokens, np.int32), text_positions(position, self.tokens), []
@@ -56,7 +62,15 @@ class Passage:
                     positions[here] -= lag
             offset += size
         placed = tuple(Read(self.tokens + back, first, options) for back, first, options in reads)
-        return Segment(ids, positions, causal, placed, tuple(children), tuple(pictures))
+        return Segment(ids, positions, causal, placed, tuple(children), tuple(pictures), thought)
+
+    def tree(self, causal: bool, children: Iterable[Segment]) -> Segment:
+        """Of a state block. What opens every prompt is a root of its own, which stays cached."""
+        if not self.opens_all:
+            return self.segment(0, causal, children=children)
+        opening, rest = Passage(self.parts[:1]), Passage(self.parts[1:])
+        state = rest.segment(opening.extent, causal, children=children)
+        return replace(opening.segment(0, causal, children=[state]), lasting=True)
 
 
 def _cells(picture: Picture) -> Ints:

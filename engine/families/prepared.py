@@ -1,5 +1,6 @@
 """A request as a forest, and the way back from that forest's logits to answers."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Literal, NamedTuple
 
+from ..decisions.details import Ledger
 from ..decisions.errors import QuestionError, too_much_work
 from ..decisions.questions import Answer, softmax
 from ..media.gallery import Gallery
@@ -35,6 +37,10 @@ class AnotherRound(NamedTuple):
     reading: Reading
     rows: list[Row] | QuestionError
 
+    @property
+    def thinks(self) -> bool:
+        return isinstance(self.rows, list) and any(row.thought for row in self.rows)
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -47,10 +53,10 @@ class Prepared:
     temperature: float  # for each `Query`
     decoding: Sequence[Callable[[], None]]  # jobs that must end before the forest runs
     mode: AttentionMode
-    budget: int  # tokens, for all rounds together
-    spent: int  # in earlier rounds
-    reserved: int  # for later ones
-    counts_whole_prompts: bool = False  # in its usage, so that a shared state counts for each
+    reserved: int  # tokens, for later rounds of reads
+    thought_allowance: int  # tokens, for whatever thinking may follow
+    usage: Literal["computed", "whole prompts", "nothing"] = "computed"  # what counts as its input tokens
+    ledger: Ledger | None = None
 
     @classmethod
     def grow(
@@ -58,16 +64,19 @@ class Prepared:
         queries: Mapping[str, Query | Reading],
         outcomes: Mapping[str, list[Row] | QuestionError],
         mode: AttentionMode,
-        budget: int,
+        budget: float,
         temperature: float = 1.0,
         gallery: Gallery | None = None,
-        spent: int = 0,
         reserved: int = 0,
+        thought_allowance: int = 0,
+        tree_tokens: float = math.inf,
     ) -> "Prepared":
+        """A state whose tree would pass `tree_tokens` stands in several trees."""
         rows = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, list)}
         failures = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, QuestionError)}
-        if (tokens := spent + _tokens([row for each in rows.values() for row in each], mode) + reserved) > budget:
-            raise too_much_work(tokens, budget)
+        tokens = _tokens([row for each in rows.values() for row in each], mode) + reserved + thought_allowance
+        if tokens > budget:
+            raise too_much_work(tokens, int(budget), thought_allowance=thought_allowance)
 
         leaves = {name: [_leaf(row, mode) for row in each] for name, each in rows.items()}
         forest = [leaf for each in leaves.values() for leaf in each]
@@ -75,28 +84,42 @@ class Prepared:
             children: dict[Passage, list[Segment]] = defaultdict(list)
             for row, leaf in zip((row for each in rows.values() for row in each), forest, strict=True):
                 children[row.state].append(leaf)
-            forest = [state.segment(0, mode != "prefix_bidir", children=each) for state, each in children.items()]
+            forest = [
+                state.tree(mode != "prefix_bidir", batch)
+                for state, each in children.items()
+                for batch in _batches(each, tree_tokens - state.tokens)
+            ]
         decoding = gallery.decoding(set(pictures_in(forest))) if gallery else []
-        return cls(forest, queries, leaves, failures, temperature, decoding, mode, budget, spent, reserved)
+        return cls(forest, queries, leaves, failures, temperature, decoding, mode, reserved, thought_allowance)
 
-    def following(self, asked: Mapping[str, AnotherRound]) -> "Prepared":
-        """The next round. It may show only pictures that this one has decoded."""
+    def following(self, asked: Mapping[str, AnotherRound], tree_tokens: float) -> "Prepared":
+        """The next round, which the first has paid for. It may show only pictures that the first has decoded."""
         readings = {name: each.reading for name, each in asked.items()}
         rows = {name: each.rows for name, each in asked.items()}
-        grown = Prepared.grow(readings, rows, self.mode, self.budget, spent=self.tokens - self.reserved)
-        return replace(grown, counts_whole_prompts=self.counts_whole_prompts)
+        grown = Prepared.grow(readings, rows, self.mode, math.inf, tree_tokens=tree_tokens)
+        usage = "nothing" if self.thinks else self.usage
+        return replace(grown, thought_allowance=self.thought_allowance, usage=usage, ledger=self.ledger)
+
+    @property
+    def thinks(self) -> bool:
+        return any(leaf.thought for each in self.leaves.values() for leaf in each)
 
     @property
     def tokens(self) -> int:
-        """What the limits on work are held against: the tokens computed, in all rounds."""
-        return self.spent + sum(tree.size.rows for tree in self.forest) + self.reserved
+        """Those read in this round and the later ones, short of any thinking."""
+        return sum(tree.size.rows for tree in self.forest) + self.reserved
+
+    @property
+    def load(self) -> int:
+        """What the limits on work are held against."""
+        return self.tokens + self.thought_allowance
 
     @property
     def input_tokens(self) -> int:
         """What this round adds to the response's usage."""
-        if self.counts_whole_prompts:
-            return sum(_prompt_lengths(self.forest))
-        return sum(tree.size.rows for tree in self.forest)
+        if self.usage == "computed":
+            return sum(tree.size.rows for tree in self.forest)
+        return sum(_prompt_lengths(self.forest)) if self.usage == "whole prompts" else 0
 
     @property
     def longest_prompt(self) -> int:
@@ -115,8 +138,22 @@ class Prepared:
                 yield name, error
 
 
-def _prompt_lengths(forest: Sequence[Segment]) -> Iterator[int]:
-    return (len(each.tokens) + (len(parent.tokens) if parent else 0) for each, parent in walk(forest) if each.reads)
+def _prompt_lengths(forest: Sequence[Segment], before: int = 0) -> Iterator[int]:
+    for segment in forest:
+        if segment.reads:
+            yield before + len(segment.tokens)
+        if segment.children:
+            yield from _prompt_lengths(segment.children, before + len(segment.tokens))
+
+
+def _batches(leaves: Sequence[Segment], most_tokens: float) -> list[list[Segment]]:
+    batches, tokens = [list[Segment]()], 0
+    for leaf in leaves:
+        if (tokens := tokens + len(leaf.tokens)) > most_tokens and batches[-1]:
+            batches.append([])
+            tokens = len(leaf.tokens)
+        batches[-1].append(leaf)
+    return batches
 
 
 def _tokens(rows: Sequence[Row], mode: AttentionMode) -> int:
@@ -127,5 +164,5 @@ def _tokens(rows: Sequence[Row], mode: AttentionMode) -> int:
 
 def _leaf(row: Row, mode: AttentionMode) -> Segment:
     if shares_state(mode):
-        return row.question.segment(row.state.extent, mode == "causal", row.reads)
+        return row.question.segment(row.state.extent, mode == "causal", row.reads, thought=row.thought)
     return Passage.join([row.state, row.question]).segment(0, False, row.reads)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..decisions.errors import QuestionError, malformed, too_long, too_much_work
 from ..decisions.questions import Answer, Selection
 from ..decisions.values import check_characters
-from ..runtime.forest import Read
+from ..runtime.forest import Read, Thought
 from .passage import Passage, Shown
 from .tokenizer import PromptTokenizer
 
@@ -47,12 +47,30 @@ class Row(NamedTuple):
     state: Passage
     question: Passage
     reads: tuple[Read, ...]
+    thought: Thought | None = None  # in place of any reads
+
+
+class Opening:
+    """A causal prompt's text up to the word that heads its state. A colon and a line break follow."""
+
+    def __init__(self, tokenizer: PromptTokenizer, text: str) -> None:
+        self._ids, self._constant = tokenizer.template(text), tokenizer.template(text + ":\n")
+
+    def state(self, first: list[int], rest: Sequence[list[int] | Shown] = ()) -> Passage:
+        """The state block, given the tokens after that word. The line break may have merged with the state's start."""
+        ids, cut = self._ids + first, len(self._constant)
+        if ids[:cut] != self._constant or not (len(ids) > cut or rest):
+            return Passage((ids, *rest))
+        return Passage((self._constant, ids[cut:], *rest), opens_all=True)
 
 
 class Prompt:
-    def __init__(self, tokenizer: PromptTokenizer, opening: str, closing: str, codes: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: PromptTokenizer, opening: str, closing: str, codes: Sequence[str], keeps_opening: bool = False
+    ) -> None:
         """`opening` and `closing` are the chat template's text before and after the user's message."""
         self.tokenizer, self.codes = tokenizer, codes
+        self._kept = Opening(tokenizer, opening + "State") if keeps_opening else None
         self._openings = {word: tokenizer.template(opening + word) for word in ("", "State", "Questions")}
         self._reply = tokenizer.template(REPLY + closing, after="Reply")
 
@@ -85,6 +103,8 @@ class Prompt:
 
         @cache
         def state_block(media: Passage) -> Passage:
+            if not media.parts and self._kept and not header:
+                return self._kept.state(state_ids)
             if not media.parts:
                 return Passage((self._openings[word], state_ids))
             return Passage.join([self._openings[""], media, self.tokenizer.template(word), state_ids])
@@ -117,7 +137,7 @@ def far_too_long(
 
 
 def within(limit: int, rows: list[Row]) -> list[Row] | QuestionError:
-    for state, question, _ in rows:
+    for state, question, *_ in rows:
         if state.tokens + question.tokens > limit:
             media_tokens = state.media_tokens + question.media_tokens
             return too_long(state.tokens + question.tokens, limit, media_tokens=media_tokens)

@@ -1,7 +1,7 @@
 """The evidence in a StartLux prompt: the state's text, with each image in its place."""
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from PIL import Image
@@ -11,7 +11,11 @@ from ..decisions.errors import RequestError
 from ..decisions.request import Request
 from ..media.images import Still
 from ..media.picture import Picture, fitted
+from .passage import Passage, Shown
+from .prompt import Opening
+from .tokenizer import PromptTokenizer
 
+IMAGE_TOKENS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
 IMAGE_MARK = "<image>"
 IMAGE_PIXELS = (65_536, 1_048_576)  # least and most, once resized
 MAX_IMAGES = 8
@@ -30,13 +34,10 @@ class Exhibit:
         self.picture.fill([np.array(image)], self._still.file)
 
 
-@dataclass(frozen=True)
 class Evidence:
-    texts: list[str]  # the first follows the word "Evidence", and the last runs up to "Question"
-    images: list[Exhibit]  # one between each two texts
+    """It follows the word "Evidence", and runs up to "Question". Making one tokenises nothing."""
 
-    @classmethod
-    def of(cls, request: Request) -> Self:
+    def __init__(self, request: Request, tokenizer: PromptTokenizer, image_ids: Sequence[int]) -> None:
         media, state = request.media, request.state if request.state.strip() else ""
         if videos := media.videos or [asset for asset in media.assets if asset.is_video]:
             raise videos[0].error("this model reads images, and no video")
@@ -47,7 +48,24 @@ class Evidence:
         shown = [numbered[int(number)] for number in parts[1::2]]
         if len(shown) > MAX_IMAGES:
             raise shown[MAX_IMAGES].error(f"this model takes at most {MAX_IMAGES} images", MAX_IMAGES)
-        return cls(parts[::2], list(map(Exhibit, shown)))
+        self._texts, self.images = parts[::2], list(map(Exhibit, shown))  # an image lies between each two texts
+        self._tokenizer, self._image_ids = tokenizer, image_ids
+
+    @property
+    def text(self) -> str:
+        return "".join(IMAGE_TOKENS).join(self._texts)
+
+    def after(self, opening: Opening) -> Passage:
+        """The state block."""
+        return opening.state(*self._parts)
+
+    @cached_property
+    def _parts(self) -> tuple[list[int], list[list[int] | Shown]]:
+        (start, pad, end), (first, *others) = self._image_ids, self._texts
+        rest: list[list[int] | Shown] = []
+        for image, text in zip(self.images, self._tokenizer.texts(others), strict=True):
+            rest += [[start], Shown(image.picture, pad), [end], text]
+        return self._tokenizer.split(first, "", after="Evidence")[0], rest
 
 
 def _placed(state: str, count: int, first: int) -> str:

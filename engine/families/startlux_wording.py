@@ -1,26 +1,43 @@
 """How a StartLux prompt words a question, and how the letters' probabilities become its answer."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from string import ascii_uppercase
+from typing import NamedTuple
 
 from ..decisions.errors import malformed
 from ..decisions.knockout import LETTERS, KnockOut, normalised
 from ..decisions.lettered import LetteredChoice
-from ..decisions.questions import Answer, Choice, Noul, Score
+from ..decisions.questions import Answer, Choice, Noul, Score, SelectionType
 
+SYSTEM = "Apply the criterion to the evidence. Choose exactly one listed option. Answer with its letter only."
 NONE_OPTION = "None of the above"
 BARE_ID = re.compile(r"\(?([a-z]|\d{1,3})[).]?|opt(ion)?[_ ]?\d{1,3}", re.IGNORECASE)
 SEPARATORS = re.compile(r"[\s_-]+")
 
 
-def noul_text(question: Noul) -> str:
-    return _text(question.instructions, map(_line, ("yes", "no"), reversed(question.options)))
+class Posed(NamedTuple):
+    """A question as one prompt puts it. The functions take its letters' probabilities."""
+
+    text: str
+    letters: int
+    type_: SelectionType
+    answer: Callable[[Sequence[float]], Answer]
+    keyed: Callable[[Sequence[float]], dict[str, float]]  # for `details`
 
 
-def score_text(question: Score) -> str:
-    return _text(question.instructions, (_line(str(level), text) for level, text in enumerate(question.options)))
+def pose_noul(question: Noul) -> Posed:
+    """It lists "yes" first."""
+    text = _text(question.instructions, map(_line, ("yes", "no"), reversed(question.options)))
+    return Posed(text, 2, "noul", lambda p: question.answer(p[::-1]), lambda p: {"true": p[0], "false": p[1]})
+
+
+def pose_score(question: Score) -> Posed:
+    levels = list(map(str, range(len(question.options))))
+    text = _text(question.instructions, map(_line, levels, question.options))
+    return Posed(text, len(levels), "score", question.answer, lambda p: dict(zip(levels, p, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -48,19 +65,22 @@ class Ballot:
         """For the caller's options, in one prompt."""
         return LETTERS - self.offers_none
 
-    def text(self, options: Sequence[int], with_none: bool) -> str:
+    def pose(self, options: Sequence[int], in_groups: Sequence[float] = ()) -> Posed:
+        """A final also has each option's chance `in_groups`."""
         keys, descriptions = ([each[i] for i in options] for each in (self.question.keys, self.question.options))
         # "A) C: Paris" would leave in doubt which letter is meant.
         is_bare = all(descriptions) and all(map(BARE_ID.fullmatch, keys))
         lines = descriptions if is_bare else map(_line, keys, descriptions)
-        return _text(self.question.instructions, [*lines, *[NONE_OPTION] * with_none])
+        text = _text(self.question.instructions, [*lines, *[NONE_OPTION] * self.offers_none])
+        answer, keyed = (partial(each, options, in_groups) for each in (self._answer, self._keyed))
+        return Posed(text, len(options) + self.offers_none, "choice", answer, keyed)
 
     def longest_lines(self) -> list[str]:
         """Each option, with nothing of it hidden."""
         return [f"\nA) {key}: {text}" for key, text in zip(self.question.keys, self.question.options, strict=True)]
 
-    def answer(self, options: Sequence[int], p: Sequence[float], in_groups: Sequence[float] = ()) -> Answer:
-        """`p` is for `options`, and then for the none option. A final also has each option's chance `in_groups`."""
+    def _answer(self, options: Sequence[int], in_groups: Sequence[float], p: Sequence[float]) -> Answer:
+        """`p` is for `options`, and then for the none option."""
         listed = p[: len(options)]
         shares = dict(zip(options, normalised(listed) if self.offers_none else listed, strict=True))
         if in_groups:
@@ -71,6 +91,14 @@ class Ballot:
             if self.allows_none and p[-1] > max(listed):
                 answer["choice"] = None
         return answer
+
+    def _keyed(self, options: Sequence[int], in_groups: Sequence[float], p: Sequence[float]) -> dict[str, float]:
+        """The none option keeps its share."""
+        keyed = dict(zip((self.question.keys[option] for option in options), p, strict=False))
+        if in_groups:
+            left = 1 - p[-1] if self.offers_none else 1
+            keyed = {key: left * share for key, share in self._answer(options, in_groups, p)["probabilities"].items()}
+        return keyed | ({NONE_OPTION: p[-1]} if self.offers_none else {})
 
 
 def _text(instructions: str, lines: Iterable[str]) -> str:

@@ -41,6 +41,10 @@ class PromptTokenizer:
         skipped, *encoded = self._encode_words([[after], *(self._words(after + text) for text in texts)])
         return [ids[len(skipped) :] for ids in encoded]
 
+    def decode(self, ids: list[int]) -> str:
+        """Control tokens are spelt out. A row of the head that the vocabulary lacks gives nothing."""
+        return str(self._full.decode(ids, skip_special_tokens=False))
+
     def split(self, text: str, rest: str, after: str) -> tuple[list[int], list[int]]:
         """Tokenise `text + rest`, and cut after the last token that ends within `text`. Do not change the lists."""
         return (self._recent_split if len(text) < HUGE else self._split)(text, rest, after)

@@ -122,12 +122,12 @@ def decisions(fields: dict[str, Any]) -> Call:
     def reply(responses: list[Response]) -> dict[str, Any]:
         [response] = responses
         usage = response["usage"] | {
-            "total_tokens": response["usage"]["input_tokens"],
+            "total_tokens": sum(response["usage"].values()),
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": response["usage"]["output_tokens"]},
         }
         answers = list(map(_answer, request.questions, response["answers"].values()))
-        return {"model": response["model"], "answers": answers, "usage": usage}
+        return response | {"answers": answers, "usage": usage}
 
     body = {"state": state, "questions": questions, "assets": assets, "options": fields.get("options")}
     return Call({(): body | sent_controls(fields)}, reply)
@@ -194,7 +194,8 @@ def _question(index: int, question: Question, assets: dict[str, Any]) -> dict[st
 
 
 def _answer(question: Question, answer: dict[str, Any]) -> dict[str, Any]:
-    head, p = {"type": question.type, "name": question.name}, answer.get("probabilities", {})
+    details, p = {"details": answer["details"]} if "details" in answer else {}, answer.get("probabilities", {})
+    head = {"type": question.type, "name": question.name, **details}
     match question:
         case Predicate():
             return head | {"probability": answer["noul"]}

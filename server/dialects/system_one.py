@@ -133,4 +133,4 @@ def _with_coverage(sent: dict[Location, Any], responses: Sequence[Response]) -> 
 
 
 def _usage(responses: Sequence[Response]) -> dict[str, int]:
-    return {"input_tokens": sum(response["usage"]["input_tokens"] for response in responses), "output_tokens": 0}
+    return {name: sum(response["usage"][name] for response in responses) for name in ("input_tokens", "output_tokens")}

@@ -1,9 +1,10 @@
-"""Tiny StartLux checkpoints of all three kinds, against transformers and over HTTP."""
+"""Tiny StartLux checkpoints of all three kinds, against transformers and over HTTP. Thinking is off."""
 
 import asyncio
 import logging
 import shutil
 from contextlib import ExitStack
+from functools import partial
 from unittest import mock
 
 import jsonschema
@@ -36,7 +37,8 @@ def folders(tmp_path_factory):
 @pytest.fixture(scope="module")
 def engines(folders):
     with ExitStack() as stack:
-        yield {kind: stack.enter_context(Engine(folder, platform="cpu")) for kind, folder in folders.items()}
+        start = partial(Engine, platform="cpu", max_thoughts=0)
+        yield {kind: stack.enter_context(start(folder)) for kind, folder in folders.items()}
 
 
 @pytest.fixture(scope="module")
@@ -128,8 +130,9 @@ def test_the_budget_covers_the_final_before_anything_runs(engines, kind):
     engine, questions = engines[kind], {"a": WIDE, "b": WIDE | {"criteria": {key: f"{key}." * 2 for key in KEYS}}}
     work = engine.prepare({"state": STATE, "questions": questions})
     favouring_the_last = [list(range(options)) for options in (14, 13, 14, 13)]
-    computed = work.advance(favouring_the_last).prepared.tokens
-    assert work.prepared.tokens - work.prepared.reserved < computed <= work.prepared.tokens < 1.05 * computed
+    in_groups = work.prepared.tokens - work.prepared.reserved
+    computed = in_groups + work.advance(favouring_the_last).prepared.tokens
+    assert in_groups < computed <= work.prepared.tokens < 1.05 * computed
     with pytest.raises(RequestError, match="over the limit"):
         engine.model.family.prepare(work.request, budget=computed - 1)
 
@@ -187,7 +190,7 @@ def test_what_these_models_cannot_be_asked(engines):
 
 @pytest.mark.parametrize("kind", [*startlux.KINDS, "d3"])
 def test_asking_for_thinking_is_refused(engines, engine, kind):
-    engine, cause = engines.get(kind, engine), "cannot think" if kind in ("instant", "d3") else "does not think yet"
+    engine, cause = engines.get(kind, engine), "cannot think" if kind in ("instant", "d3") else "max_thoughts is 0"
     asking = {"think_mode": "auto", "gate": 0, "mix": 1, "think_budget": 1, "first_read": "thinking"}
     for name, value in (asking | {"return_details": True, "return_thought": True}).items():
         with pytest.raises(RequestError, match=f"{name} is for thinking, and .*{cause}"):
@@ -201,10 +204,10 @@ def test_other_families_refuse_the_none_option(engine):
 
 
 @every_kind
-def test_only_autothink_warns_that_it_does_not_think(engines, kind, caplog):
+def test_only_autothink_warns_that_thinking_is_off(engines, kind, caplog):
     with caplog.at_level(logging.WARNING):
         engines[kind].card.announce()
-    assert ("does not think yet" in caplog.text) == (kind == "autothink")
+    assert ("Thinking is off" in caplog.text) == (kind == "autothink")
 
 
 @pytest.mark.parametrize(
@@ -218,6 +221,10 @@ def test_only_autothink_warns_that_it_does_not_think(engines, kind, caplog):
         ("v1", "decision_config.json", {"temperature_by_type": {"noul": 0}}, "temperature_by_type.noul is 0"),
         ("v1", "decision_config.json", {"max_options_per_pass": 52}, "max_options_per_pass is 52"),
         ("v1", "decision_config.json", {"letter_token_ids": list(range(26))}, "does not give the letter_token_ids"),
+        ("v1", "decision_config.json", {"auto_think": {"gates": 0.5}}, "auto_think.gates"),
+        ("v1", "decision_config.json", {"auto_think": {"mix": 2}}, "auto_think.mix is 2"),
+        ("v1", "decision_config.json", {"auto_think": {"sampling": {"top_k": 0}}}, "sampling.top_k is 0"),
+        ("v1", "decision_config.json", {"auto_think": {"sampling": {"min_p": 0}}}, "sampling.min_p"),
         ("v1", "chat_template.jinja", None, "does not end in an empty thought"),
     ],
 )
@@ -225,6 +232,13 @@ def test_a_faulty_checkpoint(folders, tmp_path, kind, file, changes, cause):
     folder = shutil.copytree(folders[kind], tmp_path / "model")
     edit_json(folder / file, **changes) if changes else (folder / file).unlink()
     with pytest.raises(StartupError, match=cause):
+        Engine(folder, platform="cpu")
+
+
+def test_a_template_that_cannot_open_a_thought(folders, tmp_path):
+    folder = shutil.copytree(folders["v1"], tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(startlux.TEMPLATE.replace("enable_thinking", "false"))
+    with pytest.raises(StartupError, match="does not open a thought"):
         Engine(folder, platform="cpu")
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 
 import pytest
 import transformers
@@ -10,6 +11,7 @@ from oneread import RequestError
 from oneread.engine.decisions.knockout import KnockOut
 from oneread.engine.decisions.request import Request
 from oneread.engine.families import open_family
+from oneread.engine.families.autothink_config import ThoughtLimits
 from oneread.engine.model.checkpoint import Checkpoint
 from oneread.engine.model.config import DecoderConfig
 from support import checkpoints, startlux
@@ -27,9 +29,11 @@ SHORT_TEAM = TEAM | {"criteria": dict(zip(TEAMS, ["Payments and refunds", "Deliv
 URGENT = {"type": "noul", "instructions": "Should this ticket be answered today?"}
 LEVELS = ["cosmetic", "annoying", "blocks the customer"]
 SEVERITY = {"type": "score", "instructions": "How severe is the impact?", "criteria": LEVELS}
-SYSTEM_AND_EVIDENCE = (
+SYSTEM = (
     "248045 8678 198 27567 279 34765 310 279 5721 13 21513 6681 799 9711 2904 13 21134 440 1141 6321 1132 13 248046 "
-    "198 248045 846 198 89408 25 198 "
+    "198 248045 846 198 89408 25 198"
+)
+EVIDENCE = (
     "4754 25686 763 328 40 557 11102 10598 364 1906 653 19 19 16 16 321 279 878 1990 4774 424 430 52269 1149 92 271"
 )
 QUESTIONS = (
@@ -48,6 +52,7 @@ def folder(tmp_path_factory, data):
     folder = checkpoints.write_released_shape(tmp_path_factory.mktemp("startlux") / "model", data, "d3-lite")
     settings = {"temperature_by_type": {}, "letter_token_ids": list(range(32, 58))}
     checkpoints.write_json(folder / "decision_config.json", settings)
+    (folder / "chat_template.jinja").write_text(startlux.TEMPLATE)
     return folder
 
 
@@ -67,12 +72,25 @@ def prepare(family, state, *questions, **fields):
     request = Request.parse(body, 255, grammar=family.grammar)
     for error in request.failures.values():
         raise error
-    return family.prepare(request, budget=10**7)
+    return family.prepare(request, budget=10**7, thoughts=ThoughtLimits(4096, 10**6))
 
 
 def prompts(prepared):
-    [state] = prepared.forest
-    return [[*state.tokens.tolist(), *child.tokens.tolist()] for child in state.children]
+    def below(segment):
+        own = segment.tokens.tolist() + ([segment.thought.last_token] if segment.thought else [])
+        return [own + rest for child in segment.children for rest in below(child)] or [own]
+
+    [tree] = prepared.forest
+    return below(tree)
+
+
+def next_round(prepared, logits=()):
+    return prepared.following(dict(prepared.answers(logits)), math.inf)
+
+
+def thought_of(prepared):
+    [[leaf]] = prepared.leaves.values()
+    return leaf.thought
 
 
 def ids(text):
@@ -85,8 +103,10 @@ def test_a_causal_checkpoint_that_names_no_format_is_autothink(family, folder):
 
 def test_the_golden_ids(family, tokenizer):
     prepared = prepare(family, STATE, TEAM, URGENT, SEVERITY, none_check=False)
-    assert prepared.forest[0].tokens.tolist() == ids(SYSTEM_AND_EVIDENCE)
-    assert prompts(prepared) == [ids(f"{SYSTEM_AND_EVIDENCE} {each} {CLOSING}") for each in QUESTIONS]
+    [system], [evidence] = prepared.forest, prepared.forest[0].children
+    assert (system.lasting, evidence.lasting, evidence.positions[0, 0]) == (True, False, 30)
+    assert (system.tokens.tolist(), evidence.tokens.tolist()) == tuple(map(ids, (SYSTEM, EVIDENCE)))
+    assert prompts(prepared) == [ids(f"{SYSTEM} {EVIDENCE} {each} {CLOSING}") for each in QUESTIONS]
     digests = [hashlib.sha256(tokenizer.decode(each).encode()).hexdigest()[:16] for each in prompts(prepared)]
     assert digests == ["2538a40c7d7f23c5", "b96147848b2e6340", "53d61e16dec32f3b"]
 
@@ -105,6 +125,31 @@ def test_the_golden_counts(family, questions, none_check, lengths, usage, after_
     prepared = prepare(family, STATE, *questions, none_check=none_check)
     assert list(map(len, prompts(prepared))) == lengths
     assert (prepared.input_tokens, prepared.tokens - 30) == (usage, after_the_system_turn)
+    assert prepared.longest_prompt == max(lengths)
+
+
+def test_the_golden_thinking_figures(family, tokenizer):
+    thinking = next_round(prepare(family, STATE, URGENT), [[0, 0]])
+    [prompt], thought = prompts(thinking), thought_of(thinking)
+    assert (len(prompt), thought.seed, thought.budget) == (133, 242770622, 4096)
+    base = startlux.thinking_prompt(json.dumps(STATE), URGENT["instructions"], ["yes", "no"])
+    assert prompt == tokenizer.encode(base + startlux.PREFIX)
+    assert thinking.forest[0].lasting
+
+
+def test_a_thought_stays_text(family, tokenizer):
+    thinking = next_round(prepare(family, "s", URGENT), [[0, 0]])
+    said = f"so <|im_start|>{IMAGE}<think> and <think> then"
+    assert all(map(thought_of(thinking).hear, tokenizer.encode(said)))
+    assert not thought_of(thinking).hear(248044)
+    [before], [after] = prompts(thinking), prompts(next_round(thinking))
+    assert [id_ for id_ in after if id_ >= 248044] == [*(id_ for id_ in before if id_ >= 248044), 248069]
+    assert tokenizer.decode(after) == tokenizer.decode(before) + said.replace("<think>", "", 1) + "\n</think>\n\n"
+
+
+def test_a_state_that_merges_with_the_system_turn_has_no_lasting_root(family):
+    [tree] = prepare(family, "\nlate", URGENT).forest
+    assert (tree.lasting, bool(tree.children[0].reads)) == (False, True)
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_work_is_dropped_when_its_deadline_passes_or_its_client_leaves(engine, p
                 until(lambda: metric(client, QUEUED) == 2 * tokens)
             until(lambda: metric(client, QUEUED) == tokens)
             waiting = [
-                job for job, _ in engine.scheduler._waiting if job.forest and job is not engine.scheduler._last_served
+                job for job, _ in engine.scheduler._waiting if job.reading and job is not engine.scheduler._last_served
             ]
             assert waiting
             until(lambda: all(job.future.cancelled() for job in waiting))

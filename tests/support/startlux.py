@@ -17,6 +17,17 @@ OPENING = (
     "<|im_start|>system\nApply the criterion to the evidence. Choose exactly one listed option. Answer with its letter "
     "only.<|im_end|>\n<|im_start|>user\nEvidence:\n"
 )
+EFFORT = (  # not published: this wording gives the published difference of 48 tokens
+    "Reasoning effort is set to xhigh. Please think carefully through the task, validate key assumptions, consider "
+    "plausible alternatives, and prioritize correctness, consistency, and clarity in the final answer.\n\n"
+)
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if loop.first and enable_thinking %}" + EFFORT + "{% endif %}{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n{{ '<think>\\n' if enable_thinking else '<think>\\n\\n</think>\\n\\n' }}"
+)
+PREFIX = "Let me work through this carefully, step by step.\n"
+OUT_OF_TIME = "\n\nI have to decide now with what I have worked out so far.\n</think>\n\n"
 KINDS = {  # what config.json and decision_config.json say
     "v1": ({}, {"format": "StartLux-Decision-v1"}),
     "autothink": ({}, {"auto_think": {"gate": 0.6}, "letter_bias": BIAS}),
@@ -24,10 +35,10 @@ KINDS = {  # what config.json and decision_config.json say
 }
 
 
-def write(folder, kind):
-    """Instant's head is tied, as in the small sizes."""
+def write(folder, kind, **decision):
+    """Instant's head is tied, as in the small sizes. `decision` changes decision_config.json."""
     tokenizer, tied = checkpoints._write_tokenizer(folder), kind == "instant"
-    (folder / "chat_template.jinja").write_text(checkpoints.CHAT_TEMPLATE + "{{ '<think>\\n\\n</think>\\n\\n' }}")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
     names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
     config = transformers.Qwen3_5Config(
         text_config=checkpoints.QWEN | {"tie_word_embeddings": tied},
@@ -45,13 +56,17 @@ def write(folder, kind):
     checkpoints.write_json(folder / "model.safetensors.index.json", index)
     letters = list(map(tokenizer.token_to_id, ascii_uppercase))
     settings = {"temperature_by_type": TEMPERATURES, "letter_token_ids": letters, "max_options_per_pass": 26}
-    checkpoints.write_json(folder / "decision_config.json", settings | KINDS[kind][1])
+    checkpoints.write_json(folder / "decision_config.json", settings | KINDS[kind][1] | decision)
     return folder
 
 
 def prompt(state, instructions, lines):
     options = "\n".join(f"{ascii_uppercase[place]}) {line}" for place, line in enumerate(lines))
     return f"{OPENING}{state}\n\nQuestion: {instructions}\nOptions:\n{options}{media_reference.END}"
+
+
+def thinking_prompt(*parts):
+    return prompt(*parts).replace("system\n", f"system\n{EFFORT}", 1).removesuffix("\n</think>\n\n")
 
 
 class Reference:
@@ -64,12 +79,31 @@ class Reference:
     def count(self, *parts):
         return len(self.tokenizer.encode(prompt(*parts), add_special_tokens=False))
 
-    @torch.no_grad()
     def read(self, state, instructions, lines, type_="choice", mask=None, images=()):
         """The letters' probabilities. `images` are (image, resized size), for the placeholders in the state."""
+        logits = self._next_logits(self._ids(prompt(state, instructions, lines), images), images, mask)
+        return self._letters(logits, len(lines), TEMPERATURES.get(type_, 1))
+
+    def think(self, state, instructions, lines, budget, images=()):
+        """A greedy thought that runs to its budget: its tokens, its text, and the letters' probabilities after it."""
+        base, tokens = thinking_prompt(state, instructions, lines), []
+        for _ in range(budget):
+            tokens.append(int(self._next_logits(self._ids(base + PREFIX, images) + tokens, images).argmax()))
+        text = (PREFIX + self.tokenizer.decode(tokens)).strip()
+        logits = self._next_logits(self._ids(base + text + OUT_OF_TIME, images), images)
+        return tokens, text, self._letters(logits, len(lines), 1)
+
+    def _ids(self, text, images):
         pads = iter("<|image_pad|>" * (width * height // 1024) for _, (width, height) in images)
-        text = re.sub(r"<\|image_pad\|>", lambda _: next(pads), prompt(state, instructions, lines))
-        ids, model, inputs = torch.tensor([self.tokenizer.encode(text, add_special_tokens=False)]), self.model.model, {}
+        return self.tokenizer.encode(re.sub(r"<\|image_pad\|>", lambda _: next(pads), text), add_special_tokens=False)
+
+    def _letters(self, logits, count, temperature):
+        letters = self.tokenizer.convert_tokens_to_ids(list(ascii_uppercase))
+        return ((logits[letters] + self.bias)[:count].double() / temperature).softmax(0).tolist()
+
+    @torch.no_grad()
+    def _next_logits(self, tokens, images, mask=None):
+        ids, model, inputs = torch.tensor([tokens]), self.model.model, {}
         if images:
             resized = [(np.array(image.resize(size, Image.Resampling.BICUBIC)), size) for image, size in images]
             inputs["pixel_values"] = torch.cat([media_reference.pixel_values([x, x], *size) for x, size in resized])
@@ -79,6 +113,4 @@ class Reference:
         visible = torch.where(reference.allowed(mask or self.mask, ids.shape[1], 0), 0.0, -torch.inf)
         masks = {"full_attention": visible[None, None], "linear_attention": None}
         hidden = model(input_ids=ids, attention_mask=masks, position_ids=positions, use_cache=False, **inputs)
-        letters = self.tokenizer.convert_tokens_to_ids(list(ascii_uppercase))
-        logits = self.model.lm_head(hidden.last_hidden_state[0, -1])[letters] + self.bias
-        return (logits[: len(lines)].double() / TEMPERATURES.get(type_, 1)).softmax(0).tolist()
+        return self.model.lm_head(hidden.last_hidden_state[0, -1])

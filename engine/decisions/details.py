@@ -1,0 +1,76 @@
+"""What happened on the way to each answer, for a response's `usage`, `details` and `timing_ms`."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Ending = Literal["closed", "loop", "budget"]
+
+
+class Readout(NamedTuple):
+    probabilities: dict[str, float]
+    top: float  # of the letters
+    seconds: float
+
+
+class Reflection(NamedTuple):
+    """A finished thought, and the readout after it."""
+
+    text: str
+    tokens: int
+    ended: Ending
+    generation: str
+    span: tuple[float, float]  # by time.perf_counter
+    readout: Readout
+    mix: float
+
+
+@dataclass
+class Ledger:
+    """One request's. All its times include the waits for the device."""
+
+    returns_details: bool
+    returns_thought: bool
+    began: float = field(default_factory=time.perf_counter)
+    thought_tokens: int = 0
+    _firsts: list[Readout] = field(default_factory=list)
+    _reflections: list[Reflection] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self.began
+
+    def details(self, first: Readout, gate: float | None, reflection: Reflection | None) -> dict[str, Any]:
+        """Of one answer. It then counts in `timing_ms`."""
+        self._firsts.append(first)
+        details = {
+            "first_pass": {"probabilities": first.probabilities, "top": first.top, "ms": _ms(first.seconds)},
+            "thought": {"used": False, "tokens": 0, "ended": "skipped", "ms": 0.0},
+            "after_thought": None,
+            "gate": gate,
+            "mix": None,
+            "total_ms": _ms(self.seconds),
+        }
+        if reflection is None:
+            return details
+        self._reflections.append(reflection)
+        text, tokens, ended, generation, (start, end), second, mix = reflection
+        thought = {"used": True, "tokens": tokens, "ended": ended, "ms": _ms(end - start), "generation": generation}
+        return details | {
+            "thought": thought | ({"text": text} if self.returns_thought else {}),
+            "after_thought": {"probabilities": second.probabilities, "ms": _ms(second.seconds)},
+            "mix": mix,
+        }
+
+    def timing_ms(self) -> dict[str, float]:
+        moments = [moment for each in self._reflections for moment in each.span] or [0.0]
+        return {
+            "wall": _ms(self.seconds),
+            "first_pass_sum": _ms(sum(each.seconds for each in self._firsts)),
+            "thought_span": _ms(max(moments) - min(moments)),
+            "after_thought_sum": _ms(sum(each.readout.seconds for each in self._reflections)),
+        }
+
+
+def _ms(seconds: float) -> float:
+    return round(1e3 * seconds, 3)

@@ -1,0 +1,166 @@
+"""AutoThink. A question whose first readout is unsure thinks, is read again, and gets a mix of the two readouts.
+
+    <thinking opening>Evidence:\\n<state>\\n\\n  |  Question: ...<closing><think>\\n<prefix>
+    <thinking opening>Evidence:\\n<state>\\n\\n  |  Question: ...<closing><think>\\n<thought>\\n</think>
+
+A release's template puts another system turn in the thinking opening, so the evidence is read once more for both.
+"""
+
+import hashlib
+import time
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+from ...errors import StartupError
+from ..decisions.controls import AUTO, NEVER
+from ..decisions.details import Ledger, Readout, Reflection
+from ..decisions.questions import Answer
+from ..runtime.forest import Read, Thought
+from .autothink_config import AutoThink
+from .autothink_listener import CLOSE, OPEN, Listener, Stops
+from .chat_template import ChatTemplate
+from .passage import Passage
+from .prepared import AnotherRound, Reading
+from .prompt import Opening, Row, within
+from .startlux_config import StartLuxConfig
+from .startlux_evidence import Evidence
+from .startlux_wording import SYSTEM, Posed
+
+OUT_OF_TIME = "\n\nI have to decide now with what I have worked out so far.\n"
+ELLIPSIS = "[...]\n"
+MARGIN, LEAST_ROOM = 64, 33  # tokens: left for the second readout's ending, and worth thinking in
+SEEDS, SEED_STEP = 2**31, 7919  # the step is from one chunk to the next
+
+
+class ThinkingTemplate:
+    """The chat template with thinking on."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        tokenizer = self.tokenizer = template.tokenizer
+        self.opening_text, self.closing_text = template.around_message(SYSTEM, thinking=True)
+        closing, opened, self.blank = self.closing_text.rpartition(OPEN)
+        if not opened or self.blank.strip():
+            raise StartupError(f"with thinking on, the chat template of {template.name} does not open a thought")
+        self.opening = Opening(tokenizer, self.opening_text + "Evidence")
+        self.closing = tokenizer.template(closing + OPEN)  # the blank after it is tokenised with the thought
+        self.after_thought = tokenizer.template(f"{CLOSE}\n\n")
+        self.closing_unthought = tokenizer.template(f"{self.closing_text}\n{CLOSE}\n\n")
+        self.stops = Stops(tokenizer)
+
+    def question(self, posed: Posed, thought: str) -> list[int]:
+        """A prompt from the evidence on. Like a caller's text, a thought's can hold no control token."""
+        asked, thinking = self.tokenizer.texts([posed.text, self.blank + thought])
+        return asked + self.closing + thinking
+
+
+class Deliberation:
+    """One request's thinking."""
+
+    def __init__(
+        self,
+        template: ThinkingTemplate,
+        config: StartLuxConfig,
+        settings: AutoThink,
+        controls: Mapping[str, Any],
+        evidence: Evidence,
+        limit: int,
+    ) -> None:
+        """`limit` is on the tokens of a thought and its prompt together."""
+        self.template, self.config, self.settings = template, config, settings
+        self.limit, self._evidence = limit, evidence
+        self.is_chunked = controls.get("thought_generation") == "chunked"
+        self.reads_first = controls.get("first_read") == "thinking" and settings.think_mode not in NEVER
+        returns_thought = controls.get("return_thought", False)
+        self.ledger = Ledger(returns_thought or controls.get("return_details", False), returns_thought)
+
+    @cached_property
+    def state(self) -> Passage:
+        return self._evidence.after(self.template.opening)
+
+    def weigh(self, posed: Posed, reads: list[list[float]]) -> Answer | AnotherRound:
+        """From a question's first readout. A question with no choice to make has none."""
+        [p] = reads or [[1.0]]
+        first = self.readout(posed, p, self.ledger.seconds if reads else 0.0)
+        if reads and max(p) < self.settings.threshold:
+            thinker = _Thinker(self, posed, p, first)
+            if thinking := thinker.think(least_room=LEAST_ROOM):
+                return thinking
+        return self.answer(posed, p, first, gated=bool(reads))
+
+    def readout(self, posed: Posed, p: Sequence[float], seconds: float) -> Readout:
+        return Readout(posed.keyed(p) if self.ledger.returns_details else {}, max(p), seconds)
+
+    def answer(
+        self, posed: Posed, p: Sequence[float], first: Readout, gated: bool = True, reflection: Reflection | None = None
+    ) -> Answer:
+        if not self.ledger.returns_details:
+            return posed.answer(p)
+        gate = self.settings.gate if gated and self.settings.think_mode in AUTO else None
+        return posed.answer(p) | {"details": self.ledger.details(first, gate, reflection)}
+
+    def seed(self, posed: Posed) -> int:
+        """From the thinking prompt's text, so that a question thinks the same thought every time."""
+        digest = self._digest_of_state.copy()
+        digest.update((posed.text + self.template.closing_text + self.settings.prefix).encode())
+        return int(digest.hexdigest()[:8], 16)
+
+    @cached_property
+    def _digest_of_state(self) -> "hashlib._Hash":
+        text = f"{self.template.opening_text}Evidence{self._evidence.text}"
+        return hashlib.sha1(text.encode(), usedforsecurity=False)
+
+
+class _Thinker:
+    """One question, from the gate to its answer."""
+
+    def __init__(self, deliberation: Deliberation, posed: Posed, p: Sequence[float], first: Readout) -> None:
+        self.deliberation, self.settings = deliberation, deliberation.settings
+        self.posed, self.p, self.first = posed, p, first
+        self.seed, self.began = deliberation.seed(posed), time.perf_counter()
+        self.tokens = 0  # generated
+
+    def think(self, earlier: str = "", least_room: int = 1) -> AnotherRound | None:
+        """The thought, or its next chunk, if there is room."""
+        deliberation, settings = self.deliberation, self.settings
+        *ids, last = deliberation.template.question(self.posed, settings.prefix + earlier)
+        room = deliberation.limit - deliberation.state.tokens - len(ids) - 1 - MARGIN
+        if room < least_room or self.tokens == settings.budget:
+            return None
+        budget = min(settings.budget - self.tokens, room)
+        if deliberation.is_chunked:
+            budget = min(budget, settings.chunk_tokens or budget)
+        listener = Listener(deliberation.template.stops, budget, settings.chunk_tokens, earlier)
+        row = Row(deliberation.state, Passage((ids,)), (), Thought(last, self.seed % SEEDS, budget, listener.hear))
+        return AnotherRound(Reading(lambda _: self._heard(listener), calibrate=list), [row])  # it has no reads
+
+    def _heard(self, listener: Listener) -> AnotherRound:
+        self.tokens, self.seed, text = self.tokens + listener.tokens, self.seed + SEED_STEP, listener.text
+        self.deliberation.ledger.thought_tokens += listener.tokens
+        if self.deliberation.is_chunked and listener.ended == "budget" and (next_chunk := self.think(text)):
+            return next_chunk
+        thought = (self.settings.prefix + text).replace(OPEN, "", 1).replace(CLOSE, "").strip()
+        row = self._second_prompt(thought, OUT_OF_TIME if listener.ended == "budget" else "\n")
+        temperature = self.settings.think_temperature.get(self.posed.type_)
+        calibrate = partial(self.deliberation.config.probabilities, type_=self.posed.type_, temperature=temperature)
+        reading = Reading(partial(self._mixed, listener, thought, time.perf_counter()), calibrate)
+        return AnotherRound(reading, within(self.deliberation.limit, [row]))
+
+    def _second_prompt(self, thought: str, ending: str) -> Row:
+        """Tokenised afresh, a thought may have more tokens than were generated. Then less of it is shown."""
+        template, state = self.deliberation.template, self.deliberation.state
+        shown = min(len(thought), self.settings.tail_chars or len(thought))
+        while True:
+            tail = thought if shown == len(thought) else ELLIPSIS + thought[len(thought) - shown :]
+            question = Passage((template.question(self.posed, tail + ending), template.after_thought))
+            if not shown or state.tokens + question.tokens <= self.deliberation.limit:
+                return Row(state, question, (Read(-1, 0, self.posed.letters),))
+            shown = shown * 3 // 4
+
+    def _mixed(self, listener: Listener, thought: str, asked_at: float, reads: list[list[float]]) -> Answer:
+        deliberation, mix, [p] = self.deliberation, self.settings.mix, reads
+        second = deliberation.readout(self.posed, p, time.perf_counter() - asked_at)
+        generation, span = "chunked" if deliberation.is_chunked else "stream", (self.began, listener.last_heard)
+        reflection = Reflection(thought, self.tokens, listener.ended, generation, span, second, mix)
+        mixed = [(1 - mix) * before + mix * after for before, after in zip(self.p, p, strict=True)]
+        return deliberation.answer(self.posed, mixed, self.first, reflection=reflection)

@@ -1,0 +1,52 @@
+"""How a checkpoint thinks: the `auto_think` settings of its decision_config.json, and what overrides them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt
+
+from ...kernels_torch.sample import MOST_CANDIDATES, Sampling
+from ..decisions.controls import AUTO, NEVER, ThinkMode
+from ..decisions.questions import SelectionType
+from .d3_config import Temperature
+
+
+class ThoughtLimits(NamedTuple):
+    """What an engine that thinks allows one thought."""
+
+    budget: int  # tokens generated
+    tokens: int  # with its prompt's
+
+
+class _Sampling(BaseModel, frozen=True, extra="forbid"):
+    temperature: FiniteFloat = Field(default=0.6, ge=0)
+    top_k: int = Field(default=20, ge=1, le=MOST_CANDIDATES)
+    top_p: float = Field(default=0.95, gt=0, le=1)
+
+    def for_device(self) -> Sampling:
+        return Sampling(self.temperature, self.top_k, self.top_p) if self.temperature else Sampling(1.0, 1, 1.0)
+
+
+class AutoThink(BaseModel, frozen=True, extra="forbid"):
+    think_mode: ThinkMode = "auto"
+    gate: float = Field(default=0.6, ge=0, le=1)
+    mix: float = Field(default=0.75, ge=0, le=1)
+    budget: PositiveInt = 4096
+    prefix: str = "Let me work through this carefully, step by step.\n"
+    tail_chars: NonNegativeInt = 4000  # of a thought, for the second readout; 0 is all
+    chunk_tokens: NonNegativeInt = 1024  # between looks for a loop; 0 is never
+    think_temperature: dict[SelectionType, Temperature] = {"choice": 1.0, "noul": 1.0, "score": 1.0}
+    sampling: _Sampling = _Sampling()
+
+    def overridden(self, controls: Mapping[str, Any], most_budget: int) -> Self:
+        """By a request's controls, which have been checked."""
+        sent = {name: controls[name] for name in ("think_mode", "gate", "mix") if name in controls}
+        return self.model_copy(update=sent | {"budget": min(controls.get("think_budget", self.budget), most_budget)})
+
+    @property
+    def threshold(self) -> float:
+        """A question thinks if no letter of its first readout is this likely."""
+        if self.think_mode in AUTO:
+            return self.gate
+        return 0.0 if self.think_mode in NEVER else math.inf

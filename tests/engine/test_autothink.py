@@ -1,0 +1,215 @@
+"""AutoThink from end to end, on tiny checkpoints: against transformers, in company, and over HTTP."""
+
+import asyncio
+import json
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from unittest import mock
+
+import jsonschema
+import numpy as np
+import pytest
+from rich.console import Console
+
+from oneread import Engine, StartupError
+from oneread.engine.families.autothink_listener import Listener
+from oneread.engine.runtime.memory import Room
+from oneread.launcher.comparing import compare
+from oneread.launcher.display import answers_table
+from oneread.launcher.flags import EngineFlags
+from support import startlux
+from support.media import photo
+from support.media_reference import IMAGE
+from support.serving import PATIENCE, held_device, metric, served, until
+
+TOLERANCE = 1e-4
+NONE = "None of the above"
+STATE = "The fan of the compressor stopped, and the cold room is warm. " * 3
+URGENT = {"type": "noul", "instructions": "Is it urgent?"}
+QUESTIONS = {"team": {"instructions": "Who should act?", "criteria": ["site", "legal"]}, "urgent": URGENT}
+THINK = {"think_mode": "always", "think_budget": 6, "return_thought": True}
+
+
+def engine_on(tmp_path_factory, kind, **decision):
+    folder = startlux.write(tmp_path_factory.mktemp("startlux") / "model", kind, **decision)
+    return Engine(folder, platform="cpu", max_thoughts=4, max_think_budget=1000)
+
+
+@pytest.fixture(scope="module")
+def greedy(tmp_path_factory):
+    with engine_on(tmp_path_factory, "autothink", auto_think={"sampling": {"temperature": 0}}) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def sampling(tmp_path_factory):
+    """v1, which thinks only on request."""
+    with engine_on(tmp_path_factory, "v1") as engine:
+        yield engine
+
+
+@pytest.fixture
+def heard():
+    """A spy on every thought's tokens."""
+    with mock.patch.object(Listener, "hear", autospec=True, side_effect=Listener.hear) as hear:
+        yield hear
+
+
+def untimed(value):
+    if not isinstance(value, dict):
+        return value
+    return {key: untimed(each) for key, each in value.items() if key not in ("ms", "total_ms", "timing_ms")}
+
+
+def gap(ours, theirs):
+    return np.abs(np.subtract(list(ours), theirs)).max()
+
+
+@pytest.mark.parametrize("with_image", [False, True])
+def test_a_greedy_thought_and_its_readouts_are_those_of_transformers(greedy, heard, with_image):
+    reference = startlux.Reference(greedy.model.checkpoint.folder, "autothink")
+    images = [(photo(300, 230), (320, 256))] * with_image
+    state = f"Before {IMAGE} after. {STATE}" if images else STATE
+    parts = (state, "Who should act?", ["site", "legal", NONE])
+    first, (tokens, text, second) = reference.read(*parts, images=images), reference.think(*parts, 6, images)
+
+    sent = {"state": state.replace(IMAGE, "<image>"), "images": [image for image, _ in images]}
+    response = greedy.system_one(**sent, questions={"team": QUESTIONS["team"]}, **THINK)
+    answer, details = response["answers"]["team"], response["answers"]["team"]["details"]
+    assert [call.args[1] for call in heard.call_args_list] == tokens
+    assert (details["thought"]["text"], details["thought"]["ended"]) == (text, "budget")
+    assert gap(details["first_pass"]["probabilities"].values(), first) < TOLERANCE
+    assert gap(details["after_thought"]["probabilities"].values(), second) < TOLERANCE < gap(first, second) / 20
+    site, legal, none = 0.25 * np.array(first) + 0.75 * np.array(second)
+    ours = [*answer["probabilities"].values(), answer["none_probability"]]
+    assert gap(ours, [site / (site + legal), legal / (site + legal), none]) < TOLERANCE
+    assert response["usage"]["output_tokens"] == 6
+
+
+def test_same_thought_and_bits_alone_and_in_company(sampling):
+    """There are more thoughts than may run at once, and direct requests among them."""
+    wide = {"instructions": "Which?", "criteria": [f"k{number}" for number in range(27)]}
+    requests = [
+        {"state": STATE, "questions": QUESTIONS | {"wide": wide}, **THINK},
+        {"state": "\nShort.", "questions": QUESTIONS, **THINK, "think_budget": 3},
+        {"state": STATE, "questions": QUESTIONS},
+        {"state": STATE, "questions": {"urgent": URGENT}, **THINK},
+    ]
+    with ThreadPoolExecutor(len(requests)) as callers:
+        together = list(callers.map(lambda request: sampling.system_one(**request), requests))
+    assert [each["usage"]["output_tokens"] for each in together] == [18, 6, 0, 6]
+    assert len({each["details"]["thought"]["text"] for each in together[0]["answers"].values()}) == 3
+    for request, response in zip(requests[:3], together, strict=False):
+        for name, question in request["questions"].items():
+            alone = sampling.system_one(**request | {"questions": {name: question}})
+            assert untimed(alone["answers"][name]) == untimed(response["answers"][name])
+    assert untimed(together[3]["answers"]["urgent"]) == untimed(together[0]["answers"]["urgent"])
+
+
+def test_the_evidence_is_read_twice_for_several_thoughts(sampling):
+    """It stands in three rounds, and is a miss in two. The system turn is never read."""
+    sampling.system_one(state="So that both system turns are cached.", questions={"urgent": URGENT}, **THINK)
+    body = {"state": f"Never seen. {STATE * 3}", "questions": QUESTIONS | {"again": URGENT}, **THINK}
+    before = sampling.cache_counts
+    with mock.patch.object(sampling.scheduler, "submit", wraps=sampling.scheduler.submit) as submit:
+        sampling.respond(body)
+    [first], [thinking], [second] = (call.args[0] for call in submit.call_args_list)
+    spared = sum(len(each.tokens) for each in (first, thinking, second, *second.children))
+    assert tuple(np.subtract(sampling.cache_counts, before)) == (1, 2, spared)
+
+
+def test_a_cancelled_request_frees_its_thoughts(sampling, heard):
+    begun, cancelled = threading.Event(), threading.Event()
+
+    def endless(*_):
+        begun.set()
+        return cancelled.wait(PATIENCE)
+
+    async def cancel():
+        questions = dict.fromkeys("abcde", URGENT)
+        task = asyncio.ensure_future(sampling.system_one_async(state=STATE, questions=questions, think_mode="always"))
+        await asyncio.to_thread(begun.wait, PATIENCE)
+        task.cancel()
+        await asyncio.wait([task])
+        cancelled.set()
+
+    heard.side_effect = endless
+    asyncio.run(cancel())
+    assert sampling.system_one(state="Next.", questions=QUESTIONS, **THINK)["answers"].keys() == QUESTIONS.keys()
+    assert 12 < heard.call_count <= 12 + 2 * 4  # the new thoughts' tokens, and at most two steps of the old
+
+
+def test_keywords_and_settings_are_checked(sampling):
+    with pytest.raises(TypeError, match="'budget'"):
+        sampling.system_one(state="", questions=QUESTIONS, budget=5)
+    for setting in ({"max_thoughts": -1}, {"max_think_budget": 0}):
+        with pytest.raises(StartupError, match="must be at least"):
+            Engine(sampling.model.checkpoint.folder, platform="cpu", **setting)
+
+
+def test_thoughts_keep_to_the_room_in_memory(sampling, caplog):
+    small = replace(sampling.room, thought_tokens=150)
+    with mock.patch.object(Room, "measure", return_value=small), caplog.at_level(logging.INFO):
+        engine = Engine(sampling.model.checkpoint.folder, platform="cpu")
+    with engine:
+        details = engine.system_one(state=STATE, questions={"q": URGENT}, **THINK)["answers"]["q"]["details"]
+    assert details["thought"]["ended"] == "skipped"
+    assert "room for 150 tokens" in caplog.text
+
+
+def test_the_table_shows_a_thought_as_text(sampling):
+    response = sampling.system_one(state="", questions={"q": URGENT}, **THINK)
+    response["answers"]["q"]["details"]["thought"]["text"] = "[b]one\n\x1b[2J"
+    with (console := Console(width=200)).capture() as shown:
+        console.print(answers_table(response))
+    assert all(text in shown.get() for text in ("[b]one", "\\x1b[2J", "and 6 of thought"))
+
+
+@pytest.mark.parametrize(("fields", "tokens"), [({}, 0), ({"think_mode": "auto"}, 4)])
+def test_precisions_are_compared_without_thoughts_unless_a_request_asks(greedy, heard, tmp_path, fields, tokens):
+    request = {"state": "", "questions": {"q": URGENT}, "gate": 1, "think_budget": 2, **fields}
+    (file := tmp_path / "request.json").write_text(json.dumps(request))
+    assert compare(EngineFlags(str(greedy.model.checkpoint.folder), "cpu", quantization="int8"), file)
+    assert heard.call_count == tokens
+
+
+def test_over_http(greedy):
+    request = {"state": "Warm.", "questions": {"urgent": URGENT}}
+    expected = untimed(greedy.system_one(**request, **THINK))
+    with served(greedy) as client:
+        components = client.get("/openapi.json").json()["components"]
+
+        def post(path, body, schema):
+            reply = client.post(f"/v1/{path}", json=body | THINK).json()
+            jsonschema.validate(reply, {"$ref": f"#/components/schemas/{schema}", "components": components})
+            return reply
+
+        assert untimed(post("systemone", request, "SystemOneResponse")) == expected
+        states = post("systemone", {"states": {"a": request, "b": request | {"think_budget": 2}}}, "SystemOneResponse")
+        assert (untimed(states["states"]["a"]), states["usage"]["output_tokens"]) == (expected, 8)
+        predicate = {"type": "predicate", "instructions": "Is it urgent?"}
+        openai = post("decisions", {"input": "Warm.", "questions": [predicate]}, "OpenAIResponse")
+        assert untimed(openai["answers"][0]["details"]) == expected["answers"]["urgent"]["details"]
+        assert openai["usage"]["output_tokens_details"] == {"reasoning_tokens": 6}
+        assert openai["usage"]["total_tokens"] == expected["usage"]["input_tokens"] + 6
+        until(lambda: metric(client, "oneread_thought_tokens_total") == 20)
+
+        for field, value in {"gate": 2, "mix": "all", "think_budget": 0, "think_mode": 1, "first_read": "x"}.items():
+            reply = client.post("/v1/systemone", json=request | {field: value})
+            assert (reply.status_code, reply.json()["detail"][0]["loc"]) == (422, ["body", field])
+        card = client.get("/v1/models").json()["models"][0]["card"]
+        assert card["thinking"] == {"think_mode": "auto", "gate": 0.6, "mix": 0.75, "think_budget": 1000}
+        assert (card["limits"]["max_thoughts"], card["limits"]["max_think_budget"], card["caveats"]) == (4, 1000, [])
+
+
+def test_what_may_think_counts_in_the_queue_and_not_as_input(greedy):
+    request = {"state": "Warm.", "questions": {"urgent": URGENT}, "gate": 0.1}
+    with served(greedy) as client, ThreadPoolExecutor(1) as caller:
+        tokens = client.post("/v1/systemone/count", json=request).json()["input_tokens"]
+        with held_device() as passes:
+            reply = caller.submit(client.post, "/v1/systemone", json=request)
+            until(lambda: passes)
+            assert metric(client, 'oneread_queued{unit="tokens"}') == tokens + 512
+        assert reply.result().json()["usage"] == {"input_tokens": tokens, "output_tokens": 0}

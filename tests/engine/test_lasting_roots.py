@@ -1,0 +1,43 @@
+"""A chat model's prompts open with constant tokens, which stand in a root of their own."""
+
+import pytest
+import transformers
+
+from oneread.engine.families import open_family
+from oneread.engine.families.prompt import Opening
+from oneread.engine.model.checkpoint import Checkpoint
+from oneread.engine.model.config import DecoderConfig
+from support import checkpoints
+from support.requests import prepare
+
+QUESTION = {"type": "noul", "instructions": "Is it urgent?"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return checkpoints.write_chat(tmp_path_factory.mktemp("chat") / "model", "llama")
+
+
+@pytest.fixture(scope="module")
+def family(folder):
+    checkpoint = Checkpoint.open(folder, None)
+    return open_family(checkpoint, checkpoint.parse(DecoderConfig, "config.json"))
+
+
+@pytest.mark.parametrize("state", ["Warm.", None, {"a": 1}])
+def test_the_root_is_constant_and_counts_in_every_length(family, folder, state):
+    request = {"state": state, "questions": {"a": QUESTION, "b": QUESTION}}
+    prepared = prepare(family, request)
+    [root], [below] = prepared.forest, prepared.forest[0].children
+    opening = transformers.AutoTokenizer.from_pretrained(folder).encode("<|im_start|>user\nState:\n")
+    assert (root.lasting, root.tokens.tolist()) == (True, opening)
+    shared, own = len(opening) + len(below.tokens), len(below.children[0].tokens)
+    assert (below.positions[0, 0], below.children[0].positions[0, 0]) == (len(opening), shared)
+    assert (prepared.input_tokens, prepared.longest_prompt) == (shared + 2 * own, shared + own)
+    assert set(prepare(family, request | {"options": {"max_tokens": shared + own - 1}}).failures) == {"a", "b"}
+
+
+def test_no_root_stands_over_a_state_of_no_tokens(family):
+    tokenizer = family.prompt.tokenizer
+    [line_break] = tokenizer.texts([":\n"], after="State")
+    assert not Opening(tokenizer, "State").state(line_break).opens_all
