@@ -6,6 +6,7 @@ question goes through in one pass with its state.
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module, metadata
 from inspect import signature
 from typing import Any
@@ -75,8 +76,11 @@ class Baseline:
 
     @torch.inference_mode()
     def respond(self, body: dict[str, Any]) -> dict[str, Any]:
-        prepared = self.engine.prepare(body).prepared
+        prepared = self.engine.prepare(body | {"think_mode": "never"}).prepared
         first = prepared.forest[0]
+        if first.lasting:  # the baseline keeps nothing between requests, so it reads the system turn with the state
+            [state] = first.children
+            first = replace(state, tokens=np.concatenate([first.tokens, state.tokens]))
         leaves = first.children or prepared.forest
         hidden = self._read(first if first.children else None, leaves)
         scores = (torch.stack([hidden[leaf] for leaf in leaves]).float() @ self.readout.T).tolist()

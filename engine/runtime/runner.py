@@ -24,7 +24,7 @@ class Runner:
         self.capacity, self.weight_bytes, self.graphs = executor.largest_batch, executor.weight_bytes, executor.graphs
         capacity = executor.capacity
         self.cache = StateCache(capacity.slots, capacity.pages, capacity.keeps_states)
-        self.thinking = executor.stepper and Thinking(executor.stepper, self.cache, capacity.thoughts)
+        self.thinking = Thinking(executor.stepper, self.cache, capacity.thoughts) if executor.stepper else None
         if encoder and self.platform.compiled:
             encoder.warm_up()
 
