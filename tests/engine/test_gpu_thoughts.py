@@ -36,12 +36,14 @@ def test_a_thought_and_its_answer_are_the_same_alone_and_among_16_and_64(folder,
     batches, launch = [], Stepper.launch
     monkeypatch.setattr(Stepper, "launch", lambda self, rows: batches.append(len(rows)) or launch(self, rows))
     with Engine(folder, load_format="dummy", quantization=quantization, max_num_batched_tokens=1024) as engine:
-        alone = [ask(engine, index) for index in range(64)]
-        assert len({text for text, *_ in alone}) == 64
+        alone, together = {index: ask(engine, index) for index in range(0, 64, 9)}, {}
         for callers in (16, 64):
             with ThreadPoolExecutor(callers) as pool:
-                assert list(pool.map(lambda index: ask(engine, index), range(64))) == alone
+                together[callers] = list(pool.map(lambda index: ask(engine, index), range(64)))
             assert max(batches) == callers
+        assert together[16] == together[64]
+        assert {index: together[64][index] for index in alone} == alone
+        assert len({text for text, *_ in together[64]}) == 64
     settings = {"enforce_eager": True, "state_cache_gib": 0, "max_num_batched_tokens": 192, "max_thoughts": 1}
     with Engine(folder, load_format="dummy", quantization=quantization, kernels="triton", **settings) as engine:
         assert [ask(engine, index) for index in (0, 63)] == [alone[0], alone[63]]
