@@ -1,4 +1,4 @@
-"""A picture for each model: latency by question count, state length and media, and throughput by clients."""
+"""A picture for each model: latency by question count, state length and media, throughput, and decoding."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from .figures import Figure, Series
-from .workloads import WORKLOADS
+from .workloads import OVER_HTTP, WORKLOADS
 
 MARKERS = "osD^v<>"
 
@@ -26,11 +26,18 @@ def _latency(places: Mapping[str, Any]) -> Callable[[Series], Mapping[Any, Figur
     return lambda series: {place: series.latency[name] for name, place in places.items() if name in series.latency}
 
 
+def _by_thoughts(figures: Mapping[str, Figure]) -> dict[int, Figure]:
+    return {workload.thoughts: figures[workload.name] for workload in WORKLOADS if workload.name in figures}
+
+
 PANELS = (
     Panel("Questions", "p50, ms", _latency({w.name: w.questions for w in WORKLOADS if w.state == "text"})),
     Panel("Tokens, one question", "p50, ms", _latency({w.name: w.log_tokens for w in WORKLOADS if w.state == "log"})),
+    Panel("Three questions", "p50, ms", _latency({OVER_HTTP.name: "over HTTP"})),
     Panel("Media", "p50, ms", _latency({w.name: w.name for w in WORKLOADS if w.state in ("photo", "clip")})),
     Panel("Clients, 16 questions each", "tokens/s", lambda series: dict(sorted(series.throughput.items()))),
+    Panel("Thoughts at once", "p50 of a step, ms", lambda series: _by_thoughts(series.steps)),
+    Panel("Thoughts at once", "tokens/s", lambda series: _by_thoughts(series.decoding)),
 )
 
 
@@ -77,7 +84,7 @@ def _draw(axes: Axes, panel: Panel, group: Sequence[Series]) -> dict[int, Any]:
         axes.set_xscale("log")
         axes.set_xticks(sorted(places), [f"{place:,}" for place in sorted(places)])
         axes.set_xticks([], minor=True)
-    if panel.unit == "tokens/s" or not places:
+    if panel.unit != "p50, ms" or len(places) < 2:
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     else:
         axes.set_yscale("log")

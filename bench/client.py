@@ -9,7 +9,7 @@ from urllib.parse import quote, urlsplit
 
 import httptools
 
-from .workloads import as_body
+from .workloads import NO_THOUGHT, as_body
 
 PATIENCE = 600  # seconds
 ROUTE = "/v1/systemone"
@@ -30,6 +30,7 @@ class Server:
     url: str
     api_key: str | None = field(default=None, repr=False)
     model: str = DEFAULT_MODEL
+    takes_think_mode: bool = True
 
     def __post_init__(self) -> None:
         parts = urlsplit(self.url)
@@ -41,7 +42,8 @@ class Server:
             raise ValueError("an API key is printable ASCII")
 
     def encode(self, request: dict[str, Any]) -> bytes:
-        return json.dumps({"model": self.model} | as_body(request)).encode()
+        fields = {"model": self.model} | (NO_THOUGHT if self.takes_think_mode else {})
+        return json.dumps(fields | as_body(request)).encode()
 
 
 class Reply:

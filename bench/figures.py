@@ -1,13 +1,16 @@
 """Results files and published figures, gathered into series that can stand side by side."""
 
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..platforms.kernels import batch_invariant
-from .results import Level, Results, Row
+from .results import Decoding, Level, Results, Row
+from .workloads import OVER_HTTP
+
+Key = TypeVar("Key", str, int)
 
 
 class System(NamedTuple):
@@ -36,6 +39,8 @@ class Series:
     source: str | None = None  # of published figures
     latency: dict[str, Figure] = field(default_factory=dict)  # by workload
     throughput: dict[int, Figure] = field(default_factory=dict)  # by clients
+    steps: dict[str, Figure] = field(default_factory=dict)  # ms, by workload, with all its thoughts decoding
+    decoding: dict[str, Figure] = field(default_factory=dict)  # tokens/s, likewise
     others: dict[str, str] = field(default_factory=dict)
 
 
@@ -72,10 +77,14 @@ def _short(dtype: str | None) -> str | None:
 def _add_run(series: Series, run: Results) -> None:
     via = "http" if run.url else "engine"
     for row in run.workloads:
-        if via in row.timings:
-            series.latency[row.name] = _timing(row, via)
+        if (main := "http" if row.name == OVER_HTTP.name else via) in row.timings:
+            series.latency[row.name] = _timing(row, main)
         elif row.refusal:
             series.latency[row.name] = Figure(None, "refused")
+        if main != via and via in row.timings:
+            series.others[f"{row.name}: ms in process"] = _timing(row, via).text
+        if row.decoding:
+            _add_decoding(series, row.name, row.decoding)
         for kind, words in (("http_outside_engine", "ms that HTTP adds"), ("short_beside", "ms of text-1 beside it")):
             if kind in row.timings:
                 series.others[f"{row.name}: {words}"] = _timing(row, kind).text
@@ -97,6 +106,16 @@ def _add_run(series: Series, run: Results) -> None:
         )
 
 
+def _add_decoding(series: Series, name: str, decoding: Decoding) -> None:
+    step, rate = decoding.step, decoding.step_tokens_per_s
+    if step and rate:
+        series.steps[name] = Figure(step.p50_ms, f"{number(step.p50_ms)} / {number(step.p90_ms)}")
+        series.decoding[name] = Figure(rate, number(rate))
+    else:
+        series.steps[name] = series.decoding[name] = Figure(None, "never all at once")
+    series.others[f"{name}: tokens/s over the whole calls"] = number(decoding.whole_tokens_per_s)
+
+
 def number(value: float) -> str:
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
@@ -115,10 +134,18 @@ def _rate(level: Level) -> Figure:
 def _published(measured: Sequence[Series]) -> Iterator[Series]:
     """Only the figures that have a measured one to stand beside."""
     for entry in tomllib.loads((resources.files(__package__) / "published.toml").read_text("utf-8"))["published"]:
-        peers, rates = [each for each in measured if each.model == entry["model"]], entry.get("tokens_per_s", {})
-        workloads, levels = {w for each in peers for w in each.latency}, {n for each in peers for n in each.throughput}
-        latency = {name: Figure(ms, f"{ms:,}") for name, ms in entry["ms"].items() if name in workloads}
-        throughput = {int(n): Figure(rate, f"{rate:,}") for n, rate in rates.items() if int(n) in levels}
-        if latency or throughput:
+        peers = [each for each in measured if each.model == entry["model"]]
+        figures = (
+            _beside(entry.get("ms", {}), (each.latency for each in peers)),
+            _beside(entry.get("tokens_per_s", {}), (each.throughput for each in peers)),
+            _beside(entry.get("step_ms", {}), (each.steps for each in peers)),
+            _beside(entry.get("decoded_per_s", {}), (each.decoding for each in peers)),
+        )
+        if any(figures):
             system = System(entry["name"], entry["precision"], entry["device"], published=True)
-            yield Series(entry["model"], system, entry["source"], latency, throughput)
+            yield Series(entry["model"], system, entry["source"], *figures)
+
+
+def _beside(published: Mapping[str, float], measured: Iterable[Mapping[Key, Figure]]) -> dict[Key, Figure]:
+    keys = {str(key): key for figures in measured for key in figures}
+    return {keys[name]: Figure(value, f"{value:,}") for name, value in published.items() if name in keys}

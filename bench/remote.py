@@ -1,7 +1,9 @@
 """The same workloads on any System One server."""
 
+import logging
 from collections.abc import Collection, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 from . import throughput
 from .client import Connection, Refused, Server
@@ -12,12 +14,19 @@ from .workloads import CROWD_TOKENS, SHORT, WORKLOADS, Workload
 
 PARTS = ("http", "throughput")
 
+log = logging.getLogger(__name__)
+
 
 def run_remote(
     server: Server, device: str, chosen: Sequence[Workload], parts: Collection[str], stamp: Stamp
 ) -> Results:
-    """With no workload chosen, it runs those that need neither media nor long context."""
-    recorder, parts = stamp.begin(Conditions(model=_model(server), device=device)), parts or PARTS
+    """With no workload chosen, it runs those that need no media, long context or thinking."""
+    try:
+        model = _model(server)
+    except Refused as refusal:
+        log.warning("Trying without think_mode, so a model that can think may do so: %s", refusal)
+        model = _model(server := replace(server, takes_think_mode=False))
+    recorder, parts = stamp.begin(Conditions(model=model, device=device)), parts or PARTS
     results = recorder.results
     results.url = server.url
     for workload in (chosen or [each for each in WORKLOADS if each.is_plain]) if "http" in parts else ():
@@ -28,7 +37,7 @@ def run_remote(
             row.refusal = str(refusal)
             recorder.save(f"{workload.name}: {refusal}")
         else:
-            row.warm = workload.state == "cached"
+            row.warm = workload.repeats_state
             recorder.timed(workload.name, http=timing)
     for clients in throughput.LEVELS if "throughput" in parts else ():
         served = throughput.drive_http(server, clients, throughput.SECONDS)

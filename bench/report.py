@@ -16,14 +16,14 @@ def markdown(runs: Sequence[Results]) -> str:
     places = {workload.name: place for place, workload in enumerate(WORKLOADS)}
 
     def speeds(each: Series) -> dict[str, str]:
-        return {name: figure.text for name, figure in each.latency.items()} | {
-            f"tokens/s, {clients} client{'s' * (clients > 1)}": figure.text
-            for clients, figure in each.throughput.items()
-        }
+        figures = each.latency | {f"tokens/s, {n} client{'s' * (n > 1)}": rate for n, rate in each.throughput.items()}
+        figures |= {f"{name}: ms a step, all decoding": step for name, step in each.steps.items()}
+        figures |= {f"{name}: tokens/s, all decoding": rate for name, rate in each.decoding.items()}
+        return {label: figure.text for label, figure in figures.items()}
 
     def by_workload(label: str) -> tuple[int, int]:
         clients = re.search(r"(\d+) client", label)
-        return places.get(label, len(places)), int(clients[1]) if clients else 0
+        return places.get(label.partition(": ")[0], len(places)), int(clients[1]) if clients else 0
 
     def by_kind(label: str) -> tuple[bool, str, int]:
         name, _, kind = label.partition(": ")

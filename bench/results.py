@@ -29,7 +29,7 @@ class KernelTime(_Record):
 
 
 class Profile(_Record):
-    """One call's time on the device."""
+    """The device's time for one call, or for one step of decoding."""
 
     computed_tokens: int
     gemm_ms: float
@@ -40,6 +40,15 @@ class Profile(_Record):
     kernels: dict[str, KernelTime]
 
 
+class Decoding(_Record):
+    thoughts: Annotated[int, Field(gt=0)]  # at once
+    context_tokens: int  # at a thought's start
+    generated_tokens: int
+    whole_tokens_per_s: float  # over the whole calls, with their prompts and both readouts
+    step: Timing | None = None  # these two are of the steps in which all were decoding, if there were any
+    step_tokens_per_s: float | None = None
+
+
 class Row(_Record):
     name: str
     tokens: int | None = None
@@ -47,6 +56,7 @@ class Row(_Record):
     warm: bool = False  # the timed calls' state had been read before
     refusal: str | None = None
     timings: dict[str, Timing] = {}
+    decoding: Decoding | None = None
     profile: Profile | None = None
     peak_memory_gib: float | None = None
 

@@ -14,7 +14,7 @@ from .client import Server
 from .crowd import Case, pester, probing_health
 from .results import Mischief, Soak
 from .timing import summarise
-from .workloads import Workload
+from .workloads import NO_THOUGHT, Workload
 
 # How many distinct requests of each kind the clients draw from.
 MIX = (
@@ -30,7 +30,7 @@ MEMORY_SAMPLES = 8
 def soak(engine: Engine, server: Server, other_process: Executor, seconds: float) -> Soak:
     mix = [(workload, count) for workload, count in MIX if workload.is_plain or "image" in engine.card.modalities]
     requests = [request for workload, count in mix for request in islice(workload.requests(), count)]
-    cases = [Case(server.encode(request), engine.respond(request, strict=True)) for request in requests]
+    cases = [Case(server.encode(request), engine.respond(NO_THOUGHT | request, strict=True)) for request in requests]
     with probing_health(server) as health:
         running, memory = other_process.submit(pester, server, cases, seconds), [_memory(engine)]
         while not running.done():

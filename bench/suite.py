@@ -16,19 +16,20 @@ import torch
 
 from ..engine.decisions.errors import RequestError
 from ..engine.engine import Engine
+from ..engine.families.prepared import Prepared
 from ..errors import StartupError
 from ..server.serving import serving_in_background
-from . import throughput
+from . import decoding, throughput
 from .baseline import Baseline
 from .ceiling import time_projections
 from .client import Server
 from .device_time import charge, trace
 from .over_http import time_http
-from .results import Conditions, Recorder, Results
+from .results import Conditions, Recorder, Results, Row
 from .soak import soak
 from .stamp import Stamp
 from .timing import time_beside, time_calls
-from .workloads import CROWD, SHORT, WORKLOADS, Workload, as_body
+from .workloads import CROWD, NO_THOUGHT, SHORT, WORKLOADS, Workload, as_body
 
 PARTS = ("engine", "http", "beside", "throughput", "soak", "projections", "transformers", "profile")
 
@@ -45,7 +46,8 @@ def run_suite(
         if "profile" in parts and not is_gpu:
             raise StartupError("the profile is of a GPU's kernels, and this engine runs on a CPU")
         parts = parts or [part for part in PARTS if is_gpu or part != "profile"]
-        run = _Run(engine, chosen or _suitable(engine), stamp.begin(Conditions(**asdict(engine.card.conditions))))
+        workloads = [_fitted(engine, each) for each in chosen or _suitable(engine)]
+        run = _Run(engine, workloads, stamp.begin(Conditions(**asdict(engine.card.conditions))))
         run.describe(seconds)
         run.time_engine(parts, soak_seconds)
         if "profile" in parts and "transformers" not in parts:
@@ -68,12 +70,24 @@ def _suitable(engine: Engine) -> list[Workload]:
             return "image" in card.modalities if workload.state == "photo" else "track" in card.question_types
         try:
             engine.prepare(as_body(next(workload.requests())), strict=True)
-        except RequestError:  # too long for this model, or for this device
+        except RequestError:  # too long for this model or this device, or the model cannot think
             return False
+        if workload.state == "conversation":
+            return card.attention_mode in ("causal", "prefix_causal")
         return workload.state != "cached" or card.reads_state_once
 
     card = engine.card
     return [each for each in WORKLOADS if (engine.platform.is_gpu or each.state == "text") and suits(each)]
+
+
+def _fitted(engine: Engine, workload: Workload) -> Workload:
+    if workload.thoughts:
+        return decoding.fitted(engine, workload)
+    return workload.fitted(lambda request: _prepared(engine, request).tokens) if workload.state == "log" else workload
+
+
+def _prepared(engine: Engine, request: dict[str, Any]) -> Prepared:
+    return engine.prepare(as_body(NO_THOUGHT | request), strict=True).prepared
 
 
 @dataclass(frozen=True)
@@ -96,8 +110,8 @@ class _Run:
             server = Server(f"http://127.0.0.1:{port}")
             for workload in self.workloads:
                 if "engine" in parts:
-                    self._time_latency(workload)
-                if "http" in parts and workload.state == "text":
+                    (self._time_decoding if workload.thoughts else self._time_latency)(workload)
+                if "http" in parts and workload.state in ("text", "ticket"):
                     trips = other.submit(time_http, server, workload).result()
                     self.recorder.timed(workload.name, http=trips.timing, http_outside_engine=trips.outside_engine())
                 if "beside" in parts and workload.is_long:
@@ -111,12 +125,20 @@ class _Run:
 
     def profile(self) -> None:
         for workload in self.workloads:
-            if workload.is_plain or workload.state == "photo":
-                requests, counts, row = workload.requests(), list[_Count](), self.recorder.row(workload.name)
+            if workload.thoughts:
+                launches, tokens = decoding.trace_step(self.engine, workload), workload.thoughts
+            elif workload.is_plain or workload.state == "photo":
+                requests, counts = workload.requests(), list[_Count]()
                 self._ask(next(requests))
                 launches = trace(partial(self._count, counts, next(requests)))
-                row.profile = charge(launches, self._counted(counts[0])[1])
-                self.recorder.save(f"{workload.name}, profile: {row.profile.model_dump(exclude={'kernels'})}")
+                tokens = self._counted(counts[0])[1]
+            else:
+                continue
+            if launches is None:
+                log.warning("%s has no profile: its thoughts were not all decoding together.", workload.name)
+                continue
+            self.recorder.row(workload.name).profile = profile = charge(launches, tokens)
+            self.recorder.save(f"{workload.name}, profile: {profile.model_dump(exclude={'kernels'})}")
 
     def time_projections(self) -> None:
         engine, int8 = self.engine, self.recorder.results.conditions.quantization == "int8"
@@ -139,10 +161,21 @@ class _Run:
         timing = time_calls(partial(self._count, counts), workload.requests())
         counted = map(self._counted, counts[-timing.calls :])
         row.tokens, row.computed_tokens = (round(fmean(each)) for each in zip(*counted, strict=True))
-        row.warm = row.computed_tokens < row.tokens
+        # A system prefix that stays cached is no part of the state.
+        prefix = sum(len(tree.tokens) for tree in _prepared(self.engine, counts[-1].request).forest if tree.lasting)
+        row.warm = row.computed_tokens < row.tokens - prefix
+        self._note_memory(row)
+        self.recorder.timed(workload.name, engine=timing)
+
+    def _time_decoding(self, workload: Workload) -> None:
+        row = self.recorder.row(workload.name)
+        row.decoding = decoding.time_decoding(self.engine, workload)
+        self._note_memory(row)
+        self.recorder.save(f"{workload.name}: {row.decoding}")
+
+    def _note_memory(self, row: Row) -> None:
         if self.engine.platform.is_gpu:  # the most so far
             row.peak_memory_gib = _gib(torch.cuda.max_memory_reserved())
-        self.recorder.timed(workload.name, engine=timing)
 
     def _time_throughput(self, server: Server, other: Executor) -> None:
         tokens = self._tokens(CROWD)
@@ -155,7 +188,7 @@ class _Run:
         self.recorder.level(served.level("http", served.requests * tokens - (self._saved() - saved)))
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
-        response = self.engine.system_one(**request)
+        response = self.engine.system_one(**NO_THOUGHT | request)
         for answer in response["answers"].values():
             if "error" in answer:  # a quick failure must not pass for a quick answer
                 raise RequestError(answer["message"])
@@ -168,7 +201,7 @@ class _Run:
 
     def _counted(self, count: "_Count") -> tuple[int, int]:
         """A request's tokens, and those that were computed. Its `usage` may count a shared state again and again."""
-        tokens = self.engine.prepare(as_body(count.request), strict=True).prepared.tokens
+        tokens = _prepared(self.engine, count.request).tokens
         return tokens, tokens - count.saved
 
     def _saved(self) -> int:
@@ -178,7 +211,7 @@ class _Run:
         return self._counted(_Count(next(workload.requests()), saved=0))[0]
 
     def _with_baselines(self) -> list[Workload]:
-        return [workload for workload in self.workloads if workload.is_plain and workload.state != "cached"]
+        return [workload for workload in self.workloads if workload.is_plain and not workload.repeats_state]
 
 
 class _Count(NamedTuple):

@@ -1,8 +1,8 @@
 """The requests that the suite times. Token counts in the comments are for d3's tokenizer."""
 
 import random
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import count, cycle, product
 from typing import Any, Literal
 
@@ -49,6 +49,29 @@ FIRST_QUESTION = {
 # These questions get one more word, so that the requests have 337, 1,059, 3,351 and 12,630 tokens, like vllm-sr's.
 LONGER = frozenset((*range(1, 9), *range(16, 25), *range(64, 251)))
 LOG_FRAME_TOKENS, FIRST_QUESTION_TOKENS = 56, 61  # a log's state block has that many besides its words
+TURN_WORDS = 60  # a turn of 64 tokens
+THINK_BUDGET = 128
+NO_THOUGHT: dict[str, Any] = {"think_mode": "never"}  # what every workload but the thoughts is sent with
+
+# In StartLux's prompt these have 26 tokens, and 57, 29 and 43, like Prism's three-question request.
+TICKET = "Parcel {number} came soaked, and the lamp will not light."
+TICKET_QUESTIONS = {
+    "desk": {
+        "type": "choice",
+        "instructions": "Which desk should take this ticket?",
+        "criteria": {
+            "returns": "Refunds, repairs and exchanges",
+            "delivery": "Couriers and parcels",
+            "accounts": "Passwords and addresses",
+        },
+    },
+    "reply": {"type": "noul", "instructions": "Does this need a reply today?"},
+    "damage": {
+        "type": "score",
+        "instructions": "How bad is the damage?",
+        "criteria": ["slight", "serious", "beyond any repair"],
+    },
+}
 PLAIN_TOKENS = 8192  # a longer request must ask for long context
 TRACK_QUESTION = {"type": "track", "instructions": "The delivery van", "rate": 2}
 
@@ -57,26 +80,42 @@ TRACK_QUESTION = {"type": "track", "instructions": "The delivery van", "rate": 2
 class Workload:
     name: str
     questions: int = 1
-    state: Literal["text", "photo", "log", "cached", "clip"] = "text"
-    log_tokens: int = 0  # of the whole request; of the state alone if it is cached
+    state: Literal["text", "photo", "log", "cached", "conversation", "ticket", "clip"] = "text"
+    log_tokens: int = 0  # of the whole request, or of a thought's prompt; of the state alone if it is read again
+    frame_tokens: int = LOG_FRAME_TOKENS + FIRST_QUESTION_TOKENS  # those of a `log` request that are not its words
+    thoughts: int = 0  # at once, each in a request of its own
     is_long: bool = False  # whether short requests are timed beside it
 
     @property
     def is_plain(self) -> bool:
-        """Whether it needs neither media nor long context."""
-        return self.state not in ("photo", "clip") and self.log_tokens <= PLAIN_TOKENS
+        """Whether it needs no media, long context or thinking."""
+        return self.state not in ("photo", "clip") and self.log_tokens <= PLAIN_TOKENS and not self.thoughts
+
+    @property
+    def repeats_state(self) -> bool:
+        return self.state in ("cached", "conversation")
+
+    def fitted(self, count_tokens: Callable[[dict[str, Any]], int]) -> "Workload":
+        """A `log` whose requests have `log_tokens` in another family's prompt too."""
+        one_word = replace(self, log_tokens=self.frame_tokens + 1)
+        return replace(self, frame_tokens=count_tokens(next(one_word.requests(seed=0))) - 1)
 
     def requests(self, seed: int | None = None) -> Iterator[dict[str, Any]]:
         """Endless. Each has a state of its own, and distinct questions in an order of their own.
 
-        With no seed, the states are not those of an earlier run either, so no cache has them. Only a `cached` workload
-        keeps its state, and changes the question.
+        With no seed, the states are not those of an earlier run either, so no cache has them. But a `cached` workload
+        keeps its state and changes the question, and a `conversation` keeps its state and adds a turn to it.
         """
         generator, questions = random.Random(seed), _questions()
         numbers = count(generator.randrange(10**7, 9 * 10**7))
         if self.state == "cached":
-            state = _log(next(numbers), self.log_tokens, generator)
+            state = _log(next(numbers), self.log_tokens - LOG_FRAME_TOKENS, generator)
             yield from ({"state": state, "questions": dict([question])} for question in cycle(questions))
+        if self.state == "conversation":
+            state = _log(next(numbers), self.log_tokens - LOG_FRAME_TOKENS, generator)
+            for speaker in cycle(("Caller", "Agent")):
+                yield {"state": state, "questions": dict(questions[:1])}
+                state += f"\n{speaker}: {_words(TURN_WORDS, generator)}."
         del questions[self.questions :]
         for number in numbers:
             generator.shuffle(questions)
@@ -87,17 +126,25 @@ class Workload:
             case "photo":  # a state block of 1,594 tokens
                 return {"state": "The cold room at the north depot", "images": [scenes.photo(number)]}
             case "log":
-                state = _log(number, self.log_tokens - FIRST_QUESTION_TOKENS, generator)
+                state = _log(number, self.log_tokens - self.frame_tokens, generator)
+                if self.thoughts:
+                    return {"state": state, "think_mode": "always", "think_budget": THINK_BUDGET}
                 return {"state": state} if self.is_plain else {"state": state, "long_context": True}
+            case "ticket":
+                return {"state": {"ticket": TICKET.format(number=number)}, "questions": TICKET_QUESTIONS}
             case "clip":
                 return {"state": "The yard", "videos": [scenes.clip(number)], "questions": {"q": TRACK_QUESTION}}
         return {"state": REPORT.format(number=number)}
 
 
+OVER_HTTP = Workload("ticket-http", len(TICKET_QUESTIONS), "ticket")  # its figure is the round trip's
 WORKLOADS = (
     *(Workload(f"text-{questions}", questions) for questions in QUESTION_COUNTS),
     *(Workload(f"tokens-{tokens}", state="log", log_tokens=tokens) for tokens in (256, 1024, 8192)),
     Workload("cached-4096", state="cached", log_tokens=4096),
+    Workload("conversation-4096", state="conversation", log_tokens=4096),
+    OVER_HTTP,
+    *(Workload(f"thoughts-{thoughts}", state="log", log_tokens=512, thoughts=thoughts) for thoughts in (1, 64)),
     Workload("photo-1", 1, "photo"),
     Workload("photo-255", 255, "photo", is_long=True),
     Workload("track", state="clip"),
@@ -114,8 +161,13 @@ def as_body(request: dict[str, Any]) -> dict[str, Any]:
     return fields | {"options": {"long_context": True}} if fields.pop("long_context", False) else fields
 
 
-def _log(number: int, tokens: int, generator: random.Random) -> str:
-    return f"Log {number}: {' '.join(generator.choices(THINGS, k=tokens - LOG_FRAME_TOKENS))}"
+def _log(number: int, words: int, generator: random.Random) -> str:
+    return f"Log {number}: {_words(words, generator)}"
+
+
+def _words(words: int, generator: random.Random) -> str:
+    """Each is one token."""
+    return " ".join(generator.choices(THINGS, k=words))
 
 
 def _questions() -> list[tuple[str, dict[str, Any]]]:

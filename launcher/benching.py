@@ -81,6 +81,8 @@ def server(
     out: Out = None,
 ) -> None:
     """Time any System One server."""
+    if any(each.thoughts for each in _workloads(workload)):
+        raise typer.BadParameter("thoughts are timed token by token, inside the engine", param_hint="--workload")
     try:
         target = Server(url, api_key, model)
     except ValueError as error:

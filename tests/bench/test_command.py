@@ -41,14 +41,14 @@ def table(text):
 
 
 @contextmanager
-def other_server(answer):
+def other_server(answer, refused_field=None):
     """It speaks HTTP/1.0, gives no length, and takes up to 16 questions. Yields its URL and what it was sent."""
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             seen.append((self.path, body := json.loads(self.rfile.read(int(self.headers["content-length"])))))
-            self.send_response(200 if len(body["questions"]) <= 16 else 422)
+            self.send_response(200 if len(body["questions"]) <= 16 and refused_field not in body else 422)
             self.end_headers()
             reply = {"model": "<b>|\x1b", "answers": dict.fromkeys(body["questions"], answer)}
             self.wfile.write(json.dumps(reply).encode())
@@ -91,6 +91,14 @@ def test_another_server_gets_new_states_and_may_refuse_a_workload():
     assert r"\<b\>\|\\x1b" in text
 
 
+def test_another_server_is_told_not_to_think_unless_it_refuses_that():
+    for refused_field, modes in ((None, ["never"] * 6), ("think_mode", ["never", *[None] * 6])):
+        with other_server({"noul": 0.5}, refused_field) as (url, seen):
+            assert list(table(bench("--url", url, "--workload", "ticket-http", "--part", "http"))) == ["ticket-http"]
+        assert [body.get("think_mode") for _, body in seen] == modes
+    assert "token by token" in bench("--url", url, "--workload", "thoughts-1", status=2)
+
+
 def test_failed_questions_are_not_timed():
     with other_server({"error": "no"}) as (url, _), pytest.raises(ServerError, match="answered 0 of 1"):
         bench("--url", url)
@@ -120,6 +128,32 @@ def test_a_report_joins_vendors_and_labels_what_is_published_or_warm(tmp_path):
     }
     assert figures["cached-4096"] == {"oneread, int8, MI300X": "1.00 / 2.00 (warm, 48 tokens computed)"}
     assert len(Image.open(tmp_path / "speed-d3-turbo.png").getcolors(2**16)) > 7
+
+
+def test_a_report_labels_each_figure_of_decoding(tmp_path):
+    def timing(ms):
+        return {"calls": 20, "p50_ms": ms, "p90_ms": ms + 1, "max_ms": ms + 2}
+
+    run = json.loads(FIRST_FILE.read_text())
+    run["conditions"]["model"] = model = "StartLux-Decision-v1.1-27B-AutoThink"
+    whole = {"context_tokens": 512, "generated_tokens": 256, "whole_tokens_per_s": 80}
+    run["workloads"] = [
+        {"name": "thoughts-64", "decoding": whole | {"thoughts": 64}},
+        {"name": "thoughts-1", "decoding": whole | {"thoughts": 1, "step": timing(10), "step_tokens_per_s": 99}},
+        {"name": "ticket-http", "timings": {"engine": timing(12), "http": timing(14)}},
+    ]
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    text = bench("report", tmp_path / "run.json", "--charts", tmp_path)
+    assert [(label, *cells.values()) for label, cells in table(text).items()] == [
+        ("ticket-http", "14.0 / 15.0", "17.4"),
+        ("thoughts-1: ms a step, all decoding", "10.0 / 11.0", "10.47"),
+        ("thoughts-1: tokens/s, all decoding", "99.0", "95"),
+        ("thoughts-64: ms a step, all decoding", "never all at once", "16.7"),
+        ("thoughts-64: tokens/s, all decoding", "never all at once", "3,832"),
+    ]
+    assert "| thoughts-1: tokens/s over the whole calls | 80.0 |" in text
+    assert "| ticket-http: ms in process | 12.0 / 13.0 |" in text
+    assert (tmp_path / f"speed-{model}.png").exists()
 
 
 def test_the_stored_results_open():
