@@ -49,7 +49,7 @@ FIRST_QUESTION = {
 # These questions get one more word, so that the requests have 337, 1,059, 3,351 and 12,630 tokens, like vllm-sr's.
 LONGER = frozenset((*range(1, 9), *range(16, 25), *range(64, 251)))
 LOG_FRAME_TOKENS, FIRST_QUESTION_TOKENS = 56, 61  # a log's state block has that many besides its words
-TURN_WORDS = 60  # a turn of 64 tokens
+TURN_WORDS = 46  # a turn of 50 tokens, so that the state ends at many places in a chunk
 THINK_BUDGET = 128
 NO_THOUGHT: dict[str, Any] = {"think_mode": "never"}  # what every workload but the thoughts is sent with
 

@@ -7,15 +7,17 @@ import pytest
 
 from oneread import Engine, RequestError
 from oneread.bench import decoding, suite, timing
+from oneread.bench.baseline import Baseline
 from oneread.bench.decoding import Listener, Round, tally
 from oneread.bench.stamp import Stamp
-from oneread.bench.workloads import OVER_HTTP, WORKLOADS, Workload
+from oneread.bench.workloads import NO_THOUGHT, OVER_HTTP, WORKLOADS, Workload
 from oneread.engine.decisions.request import Request
 from oneread.engine.families import open_family
 from oneread.engine.model.checkpoint import Checkpoint
 from oneread.engine.model.config import DecoderConfig
 from oneread.engine.runtime.forest import walk
 from support import checkpoints, startlux
+from support.requests import probabilities
 
 NAMED = {workload.name: workload for workload in WORKLOADS}
 THOUGHTS = Workload("thoughts", state="log", log_tokens=400, thoughts=2)
@@ -50,7 +52,7 @@ def test_the_workloads_have_prisms_sizes(data, tmp_path):
     assert set(sizes(OVER_HTTP)) == {30 + 155}
     assert len({request["state"]["ticket"] for request in islice(OVER_HTTP.requests(), 22)}) == 22
     assert set(sizes(NAMED["tokens-8192"].fitted(lambda request: prepare(request).tokens))) == {8192}
-    assert {after - before for before, after in pairwise(sizes(NAMED["conversation-4096"]))} == {64}
+    assert {after - before for before, after in pairwise(sizes(NAMED["conversation-4096"]))} == {50}
 
 
 def test_only_steps_in_which_all_decode_count_as_such():
@@ -85,9 +87,16 @@ def test_a_run_on_a_model_that_thinks(folder, monkeypatch):
     assert (ticket.warm, talk.warm) == (False, True)
     assert ticket.computed_tokens < ticket.tokens
     assert talk.computed_tokens < talk.tokens - 400
-    assert outputs[:8] == [0] * 8
+    assert outputs[:9] == [1, *[0] * 8]  # one token, to measure a thought's prompt; then the direct calls
     assert thoughts.decoding.generated_tokens == sum(outputs[-2:]) > 0
     assert thoughts.decoding.context_tokens == 400
+
+
+def test_the_baseline_reads_the_system_prefix_too(folder):
+    request = next(OVER_HTTP.requests(seed=0)) | NO_THOUGHT
+    with Engine(folder, platform="cpu") as engine:
+        ours, theirs = engine.system_one(**request)["answers"], Baseline(engine).respond(request)
+    assert probabilities(theirs) == pytest.approx(probabilities(ours), abs=1e-4)
 
 
 def test_listening_changes_no_answer(folder):
