@@ -1,7 +1,9 @@
-"""The chunked gated delta rule, in two kernels.
+"""The chunked gated delta rule, in three kernels.
 
-`_solve` does the part that needs no state, for all chunks at once. `_scan` then carries the fp32 state along each run:
-it is launched for parents, for their children and for the twigs. A child reads its parent's state where it lies.
+`_solve` does the part that needs no state, for all chunks at once. `_scan` then carries the fp32 state along each run,
+and is launched for each level. A child reads its parent's state where it lies. `_twig` does both parts for the twigs.
+
+A program for everything that a slab could hold would mostly start only to stop, so each takes every few entries.
 """
 
 from dataclasses import replace
@@ -14,130 +16,130 @@ from torch import Tensor
 from ..kernels_torch import tables
 from ..kernels_torch.delta_rule import Gates
 from ..kernels_torch.slots import Slots
-from .maths import LOG2_E, softplus
+from .delta_chunk import load_gates, load_rows, mix, solve
 from .overlap import take_turn
 from .tables import CHUNK, NONE, load_chunk, load_run, slot_address
-from .tiles import Launch, ScanTile
-
-# A program for each run that a slab could hold would mostly start only to stop, at a microsecond each.
-RUNS_AT_ONCE = 4
+from .tiles import RowTile, ScanTile
 
 
 def delta_rule(
     q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, slab: tables.Slab[Tensor],
-    *, solve: Launch, scan: ScanTile, twig: ScanTile,
+    *, solve: RowTile, scan: ScanTile, twig: ScanTile,
 ) -> Tensor:  # fmt: skip
     """q, k and v are slices of one tensor, and so are the gates' a and b."""
-    out = v.new_empty(v.shape)
-    _, heads, dim = v.shape
-    chunks = len(slab.rows.chunks)
+    out, (rows, heads, dim), chunks = v.new_empty(v.shape), v.shape, len(slab.rows.chunks)
     shape = {"STRIDE": v.stride(0), "HEADS": heads, "GROUP": heads // k.shape[1], "DIM": dim}
     inverses, scores = (v.new_empty(chunks, heads, tables.CHUNK, tables.CHUNK) for _ in range(2))
-    factors = v.new_empty(chunks, heads, 2, tables.CHUNK, dtype=torch.float32)  # log2 of the decay so far, and beta
-    _solve[(heads, chunks)](
-        q, k, *gates, inverses, scores, factors, slab.rows.chunks, gates.a.stride(0), **shape, **solve.options
-    )
-    tiles = [replace(scan, stages=scan.parent_stages), *[scan] * (len(slab.runs) - 1), twig]
-    for runs, tile in zip((*slab.runs, slab.twigs), tiles, strict=True):
-        values, is_twig = min(tile.values, dim), runs is slab.twigs
-        _scan[(dim // values, heads, chunks if is_twig else min(chunks, RUNS_AT_ONCE))](
-            q, k, v, inverses, scores, factors, *states, out, runs, len(runs),
-            TWIG=is_twig, SCALE=dim**-0.5, VALUES=values, **shape, **tile.options,
+    factors = v.new_empty(chunks, heads, 2, tables.CHUNK, dtype=torch.float32)  # the decay so far, and beta
+
+    def at_once(tile: RowTile, programs_each: int) -> int:
+        return max(1, min(chunks, tile.programs // programs_each))
+
+    _solve[(heads, at_once(solve, heads))](
+        q, k, *gates, inverses, scores, factors, slab.rows.chunks, slab.tail_slots, chunks, gates.a.stride(0),
+        **shape, **solve.options,
+    )  # fmt: skip
+    values = min(scan.values, dim)
+    for level, runs in enumerate(slab.runs):
+        _scan[(dim // values, heads, at_once(scan, dim // values * heads))](
+            q, k, v, inverses, scores, factors, *states, out, runs, chunks,
+            VALUES=values, **shape, **(scan if level else replace(scan, stages=scan.parent_stages)).options,
         )  # fmt: skip
+    values = min(twig.values, dim)
+    sharers = dim // values if rows // tables.CHUNK * heads < twig.programs else 1  # few twigs leave room to spread out
+    _twig[(sharers, heads, at_once(twig, sharers * heads))](
+        q, k, v, *gates, *states, out, slab.twigs, chunks, gates.a.stride(0), VALUES=values, **shape, **twig.options
+    )
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["capacity"])
 def _solve(
-    q, k, a, b, rate, bias, inverses, scores, factors, chunks, gate_stride,
+    q, k, a, b, rate, bias, inverses, scores, factors, chunks, tail_slots, capacity, gate_stride,
     STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    head, chunk = tl.program_id(0), tl.program_id(1)
-    start, size, _, _ = load_chunk(chunks, chunk)
+    head, rows = tl.program_id(0), tl.arange(0, CHUNK)
     take_turn(OVERLAP)
-    if size == 0:
-        return
-    start, entry = start.to(tl.int64), (chunk * HEADS + head).to(tl.int64)
-    rows = tl.arange(0, CHUNK)
-    live, i, j = rows < size, rows[:, None], rows[None, :]
-
-    # Rows past the chunk's end get no decay and no update, so the state passes through them unchanged.
-    gate_rows = rows * gate_stride + head
-    step = tl.load(a + start * gate_stride + gate_rows, live, 0.0).to(tl.float32) + tl.load(bias + head)
-    decay = tl.cumsum(tl.where(live, tl.load(rate + head) * LOG2_E * softplus(step), 0.0))
-    beta = tl.where(live, tl.sigmoid(tl.load(b + start * gate_stride + gate_rows, live, 0.0).to(tl.float32)), 0.0)
-    tl.store(factors + entry * (2 * CHUNK) + rows, decay)
-    tl.store(factors + entry * (2 * CHUNK) + CHUNK + rows, beta)
-    between = tl.exp2(tl.where(i >= j, decay[:, None] - decay[None, :], float("-inf")))
-
-    tile = i * STRIDE + head // GROUP * DIM + tl.arange(0, DIM)[None, :]
-    query = tl.load(q + start * STRIDE + tile, i < size, 0.0)
-    key = tl.load(k + start * STRIDE + tile, i < size, 0.0)
-    square = i * CHUNK + j
-    tl.store(scores + entry * (CHUNK * CHUNK) + square, (tl.dot(query, key.T) * between).to(key.dtype))
-    inverse = _invert_unit_lower(tl.dot(key, key.T) * between * beta[:, None])
-    tl.store(inverses + entry * (CHUNK * CHUNK) + square, inverse.to(key.dtype))
-
-
-@triton.jit
-def _invert_unit_lower(lower):
-    """The inverse of I + L, where L is the part of `lower` below the diagonal.
-
-    Given the inverses X of the diagonal blocks, those of blocks twice the size are X - X C X, where C is the corners
-    that join them. Unit keys keep every entry within [-1, 1], so the products can be fp16: three more bits than bf16.
-    """
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    lower = tl.where(i > j, -lower, 0.0)
-    inverse, halved = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, lower, 0.0)), lower.to(tl.float16)
-    for level in tl.static_range(1, 6):  # blocks of 2, 4, ... 32 rows
-        corners = tl.where((i ^ j) >> level == 1, halved, 0.0)
-        blocks = inverse.to(tl.float16)
-        inverse = tl.dot(tl.dot(blocks, corners).to(tl.float16), blocks, inverse)
-    return inverse
+    for chunk in tl.range(tl.program_id(1), capacity, tl.num_programs(1), disable_licm=True):
+        start, size, _, offset = load_chunk(chunks, chunk)
+        is_twig = (offset == 0) & (size < CHUNK) & (tl.load(tail_slots + chunk) == NONE)  # a full one is solved twice
+        if (size > 0) & (not is_twig):
+            row, entry = start.to(tl.int64), tl.cast(chunk * HEADS + head, tl.int64)
+            at_key, at_gate = row * STRIDE + head // GROUP * DIM, row * gate_stride + head
+            query, key = load_rows(q + at_key, size, STRIDE, DIM), load_rows(k + at_key, size, STRIDE, DIM)
+            decay, beta = load_gates(a + at_gate, b + at_gate, rate + head, bias + head, size, gate_stride)
+            tl.store(factors + entry * (2 * CHUNK) + rows, decay)
+            tl.store(factors + entry * (2 * CHUNK) + CHUNK + rows, beta)
+            own_scores, inverse = solve(query, key, decay, beta)
+            square = entry * (CHUNK * CHUNK) + (rows[:, None] * CHUNK + rows[None, :])
+            tl.store(scores + square, own_scores)
+            tl.store(inverses + square, inverse)
 
 
 @triton.jit(do_not_specialize=["capacity"])
 def _scan(
-    q, k, v, inverses, scores, factors, own_states, kept_states, out, runs, capacity,
-    TWIG: tl.constexpr, SCALE: tl.constexpr, VALUES: tl.constexpr,
+    q, k, v, inverses, scores, factors, own_states, kept_states, out, runs, capacity, VALUES: tl.constexpr,
     STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A program takes some columns of one head, for every few runs or for one twig, which needs fewer registers."""
-    head, index = tl.program_id(1), tl.program_id(2)
+    """A program takes some columns of one head."""
+    first, head, index = tl.program_id(0) * VALUES, tl.program_id(1), tl.program_id(2)
     start, size, first_chunk, load_slot, store_slot = load_run(runs, index)
     take_turn(OVERLAP)
-    rows, dims = tl.arange(0, CHUNK), tl.arange(0, DIM)
-    columns = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[None, :]
-    key_tile = rows[:, None] * STRIDE + head // GROUP * DIM + dims[None, :]
-    value_tile = rows[:, None] * STRIDE + head * DIM + columns
-    out_tile = rows[:, None] * (HEADS * DIM) + head * DIM + columns
-    state_tile = (head * DIM + dims[:, None]) * DIM + columns
-    square = rows[:, None] * CHUNK + rows[None, :]
-
+    rows, state_tile = tl.arange(0, CHUNK), _state_tile(head, first, VALUES, DIM)
     while size > 0:
         incoming = slot_address(own_states, kept_states, load_slot, HEADS * DIM * DIM)
         state = tl.load(incoming + state_tile, load_slot != NONE, 0.0)
-        for step in range(1 if TWIG else tl.cdiv(size, CHUNK)):
+        for step in range(tl.cdiv(size, CHUNK)):
             row, entry = (start + step * CHUNK).to(tl.int64), ((first_chunk + step) * HEADS + head).to(tl.int64)
-            live = rows[:, None] < size - step * CHUNK
-            key = tl.load(k + row * STRIDE + key_tile, live, 0.0)
-            query = tl.load(q + row * STRIDE + key_tile, live, 0.0)
-            value = tl.load(v + row * STRIDE + value_tile, live, 0.0)
-            decay = tl.load(factors + entry * (2 * CHUNK) + rows)[:, None]
-            beta = tl.load(factors + entry * (2 * CHUNK) + CHUNK + rows)[:, None]
-            final_decay = tl.load(factors + entry * (2 * CHUNK) + (CHUNK - 1))
+            at_key, left = row * STRIDE + head // GROUP * DIM, size - step * CHUNK
+            key, query = load_rows(k + at_key, left, STRIDE, DIM), load_rows(q + at_key, left, STRIDE, DIM)
+            value = load_rows(v + row * STRIDE + head * DIM + first, left, STRIDE, VALUES)
+            gates = factors + entry * (2 * CHUNK)
+            decay, beta, final_decay = tl.load(gates + rows), tl.load(gates + CHUNK + rows), tl.load(gates + CHUNK - 1)
+            inverse = load_rows(inverses + entry * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK)
+            own_scores = load_rows(scores + entry * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK)
 
-            rounded, left = state.to(key.dtype), tl.exp2(decay)
-            error = (beta * (value - left * tl.dot(key, rounded))).to(key.dtype)
-            updates = tl.dot(tl.load(inverses + entry * (CHUNK * CHUNK) + square), error)
-            mixed = left * tl.dot(query, rounded)
-            mixed = tl.dot(tl.load(scores + entry * (CHUNK * CHUNK) + square), updates.to(key.dtype), mixed)
-            tl.store(out + row * (HEADS * DIM) + out_tile, (mixed * SCALE).to(key.dtype), live)
-            if not TWIG:
-                lasting = (updates * tl.exp2(final_decay - decay)).to(key.dtype)
-                state = tl.dot(key.T, lasting, state * tl.exp2(final_decay))
-        if not TWIG and store_slot != NONE:
+            mixed, updates = mix(query, key, value, state, decay, beta, own_scores, inverse)
+            _store_rows(out + (row * HEADS + head) * DIM + first, mixed, left, HEADS, DIM)
+            lasting = (updates * tl.exp2(final_decay - decay)[:, None]).to(key.dtype)
+            state = tl.dot(key.T, lasting, state * tl.exp2(final_decay))
+        if store_slot != NONE:
             tl.store(slot_address(own_states, kept_states, store_slot, HEADS * DIM * DIM) + state_tile, state)
         index += tl.num_programs(2)
         start, size, first_chunk, load_slot, store_slot = load_run(runs, tl.minimum(index, capacity - 1))
-        size = 0 if TWIG else tl.where(index < capacity, size, 0)
+        size = tl.where(index < capacity, size, 0)
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def _twig(
+    q, k, v, a, b, rate, bias, own_states, kept_states, out, twigs, capacity, gate_stride, VALUES: tl.constexpr,
+    STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Programs that share a head each solve its chunk, and then take their own columns."""
+    head = tl.program_id(1)
+    take_turn(OVERLAP)
+    for index in tl.range(tl.program_id(2), capacity, tl.num_programs(2), disable_licm=True):
+        start, size, _, load_slot, _ = load_run(twigs, index)
+        if size > 0:
+            row = start.to(tl.int64)
+            at_key, at_gate = row * STRIDE + head // GROUP * DIM, row * gate_stride + head
+            query, key = load_rows(q + at_key, size, STRIDE, DIM), load_rows(k + at_key, size, STRIDE, DIM)
+            decay, beta = load_gates(a + at_gate, b + at_gate, rate + head, bias + head, size, gate_stride)
+            scores, inverse = solve(query, key, decay, beta)
+            incoming = slot_address(own_states, kept_states, load_slot, HEADS * DIM * DIM)
+            for part in range(tl.program_id(0), DIM // VALUES, tl.num_programs(0)):
+                state = tl.load(incoming + _state_tile(head, part * VALUES, VALUES, DIM), load_slot != NONE, 0.0)
+                value = load_rows(v + row * STRIDE + head * DIM + part * VALUES, size, STRIDE, VALUES)
+                mixed = mix(query, key, value, state, decay, beta, scores, inverse)[0]
+                _store_rows(out + (row * HEADS + head) * DIM + part * VALUES, mixed, size, HEADS, DIM)
+
+
+@triton.jit
+def _state_tile(head, first, VALUES: tl.constexpr, DIM: tl.constexpr):
+    return (head * DIM + tl.arange(0, DIM)[:, None]) * DIM + first + tl.arange(0, VALUES)[None, :]
+
+
+@triton.jit
+def _store_rows(first, mixed, size, HEADS: tl.constexpr, DIM: tl.constexpr):
+    rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, mixed.shape[1])[None, :]
+    tl.store(first + (rows * (HEADS * DIM) + columns), (mixed * DIM**-0.5).to(first.dtype.element_ty), rows < size)

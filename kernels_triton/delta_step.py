@@ -34,20 +34,20 @@ def _delta_step(
     STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     head, row = tl.program_id(1), tl.program_id(2)
-    dims, columns = tl.arange(0, DIM)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    dims, columns = tl.arange(0, DIM), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     live, slot = row < tl.load(row_count), (tl.load(slots + row) - KEPT).to(tl.int64)
-    place = states + (slot * HEADS + head) * (DIM * DIM) + (dims * DIM + columns)
+    place = states + (slot * HEADS + head) * (DIM * DIM) + (dims[:, None] * DIM + columns[None, :])
     state = tl.load(place, live, 0.0)  # it was written a whole step ago, so it need not wait
     take_turn(OVERLAP)
     if not live:
         return
     at_key, at_gate = row * STRIDE + head // GROUP * DIM + dims, row * gate_stride + head
-    query, key = tl.load(q + at_key).to(tl.float32), tl.load(k + at_key).to(tl.float32)
+    # Loaded as columns, these would make Triton lay the state out by columns too, which takes thrice the instructions.
+    query, key = tl.load(q + at_key).to(tl.float32)[:, None], tl.load(k + at_key).to(tl.float32)[:, None]
     value = tl.load(v + row * STRIDE + head * DIM + columns).to(tl.float32)
     beta = tl.sigmoid(tl.load(b + at_gate).to(tl.float32))
 
     state *= tl.exp(tl.load(rate + head) * softplus(tl.load(a + at_gate).to(tl.float32) + tl.load(bias + head)))
-    state += key * (beta * (value - tl.sum(state * key, 0, keep_dims=True)))
+    state += key * (beta * (value - tl.sum(state * key, 0)))[None, :]
     tl.store(place, state)
-    mixed = tl.sum(state * query, 0, keep_dims=True) * SCALE
-    tl.store(out + (row * HEADS + head) * DIM + columns, mixed.to(out.dtype.element_ty))
+    tl.store(out + (row * HEADS + head) * DIM + columns, (tl.sum(state * query, 0) * SCALE).to(out.dtype.element_ty))

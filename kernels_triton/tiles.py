@@ -79,14 +79,14 @@ class AttentionTile(Launch):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScanTile(Launch):
-    values: int  # columns of the DeltaNet state that one program holds
-    parent_stages: int = 1  # for the first launch. Its runs are long enough to gain from loading ahead.
+class RowTile(Launch):
+    programs: int  # at most. Each takes every few rows or chunks, and with two stages loads one ahead.
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowTile(Launch):
-    programs: int  # at most. Each takes every few rows, and with two stages loads one while it works on another.
+class ScanTile(RowTile):
+    values: int  # columns of the DeltaNet state that one program holds
+    parent_stages: int = 1  # for the first launch. Its runs are long enough to gain from loading ahead.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +95,7 @@ class Tiles:
     int8_gemm: GemmTiles  # each as deep as a panel
     attention: tuple[AttentionTile, ...]  # the first that suits a model and a slab. All give the same bits.
     attention_step: AttentionTile
-    solve: Launch
+    solve: RowTile
     scan: ScanTile
     twig: ScanTile
     quantise: RowTile
