@@ -1,4 +1,4 @@
-"""What int8 does to a trained model's next token while decoding. With -s it prints the figures in docs/benchmarks.md."""
+"""What int8 does to a trained model's next token. With -s it prints the figures in docs/benchmarks.md."""
 
 from dataclasses import replace
 from itertools import product
