@@ -37,7 +37,8 @@ struct StripWriter {
     return EPILOGUE == ADD ? load<STRIP>(static_cast<const float*>(out) + row + column) : Floats{};
   }
 
-  INLINE void write(void* out, long row, const Sums& sums, float row_scale, const Floats& residual) const {
+  template <class Strip>  // Sums, or Floats
+  INLINE void write(void* out, long row, const Strip& sums, float row_scale, const Floats& residual) const {
     Floats y;
     UNROLLED for (int i = 0; i < STRIP; i++) {
       y.at[i] = INT8 ? float(sums.at[i]) * row_scale * scales.at[i] : sums.at[i];

@@ -123,10 +123,10 @@ KERNEL(THREADS) __attribute__((amdgpu_waves_per_eu(2))) gemm(
     const char* __restrict__ x, const char* __restrict__ weight, int all_steps, int x_stride, int weight_stride,
     int weight_step_stride, const float* __restrict__ x_scales, const float* __restrict__ weight_scales,
     const float* __restrict__ bias, void* __restrict__ out, const int* __restrict__ row_count, int N, int out_stride,
-    int capacity, int splits) {
+    int capacity, int splits, int planes) {
   __shared__ Bytes16 x_tile[ROWS * PIECES], weight_tile[COLUMNS * PIECES];
 
-  int M = *row_count;
+  int M = *row_count * planes;  // two planes need the PARTIAL epilogue
   unsigned row_tiles = ceil_div(M, ROWS), column_tiles = ceil_div(N, COLUMNS);
   if (group_id() >= row_tiles * column_tiles * splits) return;
   Place at = place(row_tiles, column_tiles, splits);

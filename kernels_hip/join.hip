@@ -1,6 +1,7 @@
-// Adds up the int32 sums of a GEMM whose K was split, and finishes them. A thread takes one strip of one row.
+// Adds up the int32 sums of a GEMM whose K was split, or whose x has two planes, and finishes them. A thread takes one
+// strip of one token.
 //
-// Constants: THREADS, and those of epilogue.h.
+// Constants: THREADS, PLANES, FINE, and those of epilogue.h.
 #include "epilogue.h"
 
 KERNEL(THREADS) join(
@@ -12,10 +13,14 @@ KERNEL(THREADS) join(
   if (row >= *row_count) return;
   StripWriter writer(column, weight_scales, bias);
   Floats residual = writer.residual(out, long(row) * out_stride);
-  Sums sums = {};
-  _Pragma("unroll 4") for (long split = 0; split < splits; split++) {
-    Sums part = load<STRIP>(parts + (split * capacity + row) * N + column);
-    UNROLLED for (int i = 0; i < STRIP; i++) sums.at[i] += part.at[i];
+  Floats joined = {};
+  UNROLLED for (int plane = 0; plane < PLANES; plane++) {
+    Sums sums = {};
+    _Pragma("unroll 4") for (long split = 0; split < splits; split++) {
+      Sums part = load<STRIP>(parts + (split * capacity + row * PLANES + plane) * N + column);
+      UNROLLED for (int i = 0; i < STRIP; i++) sums.at[i] += part.at[i];
+    }
+    UNROLLED for (int i = 0; i < STRIP; i++) joined.at[i] += float(sums.at[i]) * (plane ? 1.0f / FINE : 1.0f);
   }
-  writer.write(out, long(row) * out_stride, sums, x_scales[row], residual);
+  writer.write(out, long(row) * out_stride, joined, x_scales[row], residual);
 }

@@ -6,7 +6,7 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from ..kernels_torch.int8 import Int8Rows, Int8Weight
+from ..kernels_torch.int8 import FINE, Int8Rows, Int8Weight
 from ..kernels_torch.linear import Activation, Epilogue, Weight
 from ..kernels_torch.tables import CHUNK, Rows
 from .program import LANES, Launcher, Program
@@ -48,20 +48,22 @@ class Gemm:
     ) -> None:
         inputs, x_scales = (x.values, x.scales) if isinstance(x, Int8Rows) else (x, None)
         matrix, scales = (weight.panels, weight.scales) if isinstance(weight, Int8Weight) else (weight, None)
-        capacity, columns, size, int8 = len(x), len(weight), inputs.element_size(), scales is not None
+        capacity, columns, size, int8 = len(inputs), len(weight), inputs.element_size(), scales is not None
         steps = ceil(inputs.shape[1] * size / STEP_BYTES)
         tile = min(self.tiles, key=lambda tile: self._estimate(tile, capacity, columns, steps))
-        splits = self._splits(tile, capacity, columns, steps)
+        splits, planes = self._splits(tile, capacity, columns, steps), capacity // len(x)
+        is_whole = splits == planes == 1  # or `join` finishes it
 
-        target = out if splits == 1 else out.new_empty(splits, capacity, columns, dtype=torch.int32)
-        program = self.program(tile.height(capacity), tile.columns, int8, epilogue if splits == 1 else "partial")
+        target = out if is_whole else out.new_empty(splits, capacity, columns, dtype=torch.int32)
+        program = self.program(tile.height(capacity), tile.columns, int8, epilogue if is_whole else "partial")
         strides = inputs.stride(0) * size, matrix.stride(-2) * size, matrix.stride(0) if int8 else STEP_BYTES
         shared = rows.count, columns, out.stride(0), capacity, splits
         groups = tile.count(capacity, columns) * splits
-        self.launch(program, "gemm", groups, (inputs, matrix, steps, *strides, x_scales, scales, bias, target, *shared))
-        if splits > 1:
-            groups = ceil(capacity * columns / STRIP / JOIN_THREADS)
-            self.launch(join(epilogue), "join", groups, (target, x_scales, scales, bias, out, *shared))
+        operands = inputs, matrix, steps, *strides, x_scales, scales, bias
+        self.launch(program, "gemm", groups, (*operands, target, *shared, planes))
+        if not is_whole:
+            groups = ceil(len(x) * columns / STRIP / JOIN_THREADS)
+            self.launch(join(epilogue, planes), "join", groups, (target, x_scales, scales, bias, out, *shared))
 
     def suits(self, epilogue: Epilogue, columns: int, depth: int) -> bool:
         """hiprtc and Triton each bring their own erf, and the two round differently."""
@@ -83,5 +85,5 @@ class Gemm:
         return turns * (steps / splits + FEWEST_STEPS) * (height * tile.columns + ROW_COST * (height + tile.columns))
 
 
-def join(epilogue: str) -> Program:
-    return Program.of("join.hip", JOIN_THREADS, INT8=1, EPILOGUE=epilogue.upper())
+def join(epilogue: str, planes: int) -> Program:
+    return Program.of("join.hip", JOIN_THREADS, INT8=1, PLANES=planes, FINE=FINE, EPILOGUE=epilogue.upper())

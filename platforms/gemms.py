@@ -38,7 +38,6 @@ class Candidate:
     suits: Callable[[Epilogue, int, int], bool] = lambda epilogue, columns, depth: True
     precompile: Callable[[Epilogue], object] = lambda epilogue: None  # safe on any thread
     most_rows: float = math.inf  # for which `oneread tune` tries it
-    most_planes: int = 2  # of an int8 activation
 
     @property
     def name(self) -> str:
@@ -52,23 +51,23 @@ class Gemms:
     def __init__(self, candidates: Sequence[Candidate], table: TuningTable) -> None:
         self.candidates, self.table = candidates, table
         self.source = "+".join(sorted({candidate.source for candidate in candidates}))
-        self._chosen: dict[tuple[GemmShape, int, int], Candidate] = {}
+        self._chosen: dict[tuple[GemmShape, int], Candidate] = {}
 
     def __call__(
         self, x: Activation, weight: Weight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor]
     ) -> None:
-        self.choose(GemmShape.of(x, weight, epilogue), len(x), rows.planes).run(x, weight, bias, out, epilogue, rows)
+        gemm = self.choose(GemmShape.of(x, weight, epilogue), len(x) * rows.planes)
+        gemm.run(x, weight, bias, out, epilogue, rows)
 
-    def suiting(self, shape: GemmShape, planes: int = 1) -> list[Candidate]:
-        able = (each for each in self.candidates if each.precision == shape.precision and each.most_planes >= planes)
-        return [each for each in able if each.suits(*shape[1:])]
+    def suiting(self, shape: GemmShape) -> list[Candidate]:
+        return [each for each in self.candidates if each.precision == shape.precision and each.suits(*shape[1:])]
 
-    def choose(self, shape: GemmShape, rows: int, planes: int = 1) -> Candidate:
-        if (call := (shape, rows, planes)) not in self._chosen:
-            named = {candidate.name: candidate for candidate in self.suiting(shape, planes)}
-            self._chosen[call] = named[self.table.fastest(str(shape), rows * planes, named) or next(iter(named))]
-        return self._chosen[call]
+    def choose(self, shape: GemmShape, rows: int) -> Candidate:
+        if (shape, rows) not in self._chosen:
+            named = {candidate.name: candidate for candidate in self.suiting(shape)}
+            self._chosen[shape, rows] = named[self.table.fastest(str(shape), rows, named) or next(iter(named))]
+        return self._chosen[shape, rows]
 
     def is_tuned(self, precision: str) -> bool:
         """Whether the table knows any shape of that precision that has run so far."""
-        return any(shape.precision == precision and str(shape) in self.table.shapes for shape, *_ in self._chosen)
+        return any(shape.precision == precision and str(shape) in self.table.shapes for shape, _ in self._chosen)

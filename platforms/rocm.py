@@ -52,11 +52,10 @@ def hip_gemms(processors: int) -> list[Candidate]:
     gemm = Gemm(HIP_TILES, processors, _dies(processors, "gfx942"), runtime.launch)
     runtime.probe(gemm.program(64, 64, int8=True, epilogue="store"), "gemm")
     for precision, choices in (("bf16", HIP_TILES), ("int8", HIP_TILES + HIP_SPLIT_TILES)):
-        candidate = partial(Candidate, "hip", precision=precision, suits=gemm.suits, most_planes=1)
-        candidates.append(candidate("by estimate", run=replace(gemm, tiles=choices)))
+        candidates.append(Candidate("hip", "by estimate", precision, replace(gemm, tiles=choices), gemm.suits))
         for tile in choices:
             alone, most_rows = replace(gemm, tiles=(tile,)), math.inf if tile.rows else SHORT_PASS
-            candidates.append(candidate(tile.name, run=alone, most_rows=most_rows))
+            candidates.append(Candidate("hip", tile.name, precision, alone, gemm.suits, most_rows=most_rows))
     return candidates
 
 

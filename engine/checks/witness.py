@@ -63,7 +63,7 @@ class Witness:
         gemms, shape, live = self.selected.linear, GemmShape.of(x, weight, epilogue), int(rows.count)
         assert isinstance(gemms, Gemms), "the torch kernels need no witness"
         start = out.clone() if epilogue == "add" else torch.full_like(out, torch.nan)
-        expected, chosen = _widened(start), gemms.choose(shape, len(x), rows.planes)
+        expected, chosen = _widened(start), gemms.choose(shape, len(x) * rows.planes)
         self.reference.linear(_widened(x), _widened(weight), bias, expected, epilogue, rows)
         residual = start[:live] if epilogue == "add" else 0  # a large one would hide a wrong product
 
@@ -74,7 +74,7 @@ class Witness:
             return target[:live]
 
         result = run(chosen, out.copy_(start))
-        for other in _in_use(gemms, shape, rows.planes) if self.every_gemm else ():
+        for other in _in_use(gemms, shape) if self.every_gemm else ():
             gap = largest_gap(run(other, start.clone()), result)
             if "vendor" not in (chosen.source, other.source):
                 self._note(Finding("same bits", f"every {shape.precision} GEMM", gap, 0))
@@ -100,10 +100,10 @@ def largest_gap(first: Tensor, second: Tensor) -> float:
     return _largest((first.float() - second.float()).abs().masked_fill(same, 0))
 
 
-def _in_use(gemms: Gemms, shape: GemmShape, planes: int) -> list[Candidate]:
+def _in_use(gemms: Gemms, shape: GemmShape) -> list[Candidate]:
     """Those that the table picks at any size, and Triton's, among which an untuned GPU picks by estimate."""
     picked = {gemms.choose(shape, rows).name for rows in gemms.table.shapes.get(str(shape), ())}
-    return [each for each in gemms.suiting(shape, planes) if each.name in picked or each.source == "triton"]
+    return [each for each in gemms.suiting(shape) if each.name in picked or each.source == "triton"]
 
 
 def _widened(value: Any) -> Any:

@@ -71,6 +71,11 @@ def test_split_k_is_exact(hip, runs, size, epilogue):
     assert [run.kernel.name for run in runs[:2]] == ["gemm", "join"]
 
 
+@pytest.mark.parametrize(("tile", "epilogue"), [(SPLIT, "add"), (SPLIT, "swiglu"), (Tile(64, 64), "store")])
+def test_two_planes_are_joined_exactly(hip, runs, tile, epilogue):
+    check(Product.random("int8", 35, 176, 14 * 128, planes=2), "int8", tile, epilogue, runs)
+
+
 @pytest.mark.parametrize("depth", [64, 128, 192])
 @pytest.mark.parametrize("count", [1, 63, 1090])
 def test_every_tile_of_a_ragged_product_is_written_once(hip, runs, count, depth):

@@ -67,6 +67,14 @@ def test_quantise(backend, width):
     assert_same_steps(int8.quantise(x, rows, launch=launch), reference.quantise(x, rows), changed=1e-3, rtol=1e-6)
 
 
+def test_a_second_plane_holds_what_the_first_rounded_away(backend):
+    launch, device = backend
+    x = activation(device, 5120)
+    out = int8.quantise(x, rows_of(COUNT, device, planes=2), launch=launch)
+    steps = reference.rotate(x) / out.scales[:, None]
+    assert (reference.joined(out.values, 2) - steps)[:COUNT].abs().max() < 0.51 / reference.FINE
+
+
 def test_a_nan_reaches_its_rows_scale_and_no_other(backend):
     launch, device = backend
     x = activation(device, 5120)

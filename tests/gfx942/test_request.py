@@ -9,6 +9,7 @@ from oneread import Engine
 from oneread.launcher.cli import app
 from support import checkpoints
 from support.requests import TICKET, probabilities
+from support.thoughts import GREEDY, PATIENCE, decoding, think, thought, tokens
 
 pytestmark = pytest.mark.gfx942
 
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.gfx942
 TEXT = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 256, "intermediate_size": 1024}
 TEXT |= {"linear_num_key_heads": 2, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 TEXT |= {"rope_parameters": checkpoints.QWEN["rope_parameters"] | {"mrope_section": [11, 11, 10]}}
+KINDS = ["linear_attention", "full_attention"]
 VISION = {"depth": 1, "hidden_size": 576, "num_heads": 8}
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8))
 REQUEST = TICKET | {"images": [PHOTO]}
@@ -59,6 +61,16 @@ def test_a_request_gets_the_cpus_answer(checkpoint, gpu, hip, runs, kernels, qua
     assert ("gemm" in names) == (kernels == "hip")
     if (kernels, quantization) == ("hip", "int8"):
         assert names >= {"join", "quantise", "rms_norm_int8", "gated_norm_int8"}
+
+
+def test_a_thought_has_the_same_tokens_alone_and_in_company(tmp_path, gpu, hip, runs, monkeypatch):
+    monkeypatch.setattr(checkpoints, "QWEN", checkpoints.QWEN | TEXT | {"num_hidden_layers": 2, "layer_types": KINDS})
+    folder = checkpoints.write_chat(tmp_path / "model", "qwen-text")
+    with decoding(folder, GREEDY, "rocm", "int8", seats=2, rows=128, kernels="hip") as scheduler:
+        (other, _), (tree, heard) = thought(tokens(5), budget=3), thought(tokens(70), tokens(9), budget=4)
+        scheduler.submit([other, tree]).result(PATIENCE)
+        assert heard == think(scheduler, tokens(70), tokens(9), budget=4) != think(scheduler, tokens(9), budget=4)
+    assert {run.kernel.name for run in runs} >= {"_attend", "_delta_step", "_sample", "join"}
 
 
 @pytest.mark.slow

@@ -56,7 +56,7 @@ def mixers(runs, tiles):
     solve, parents, _, twigs = runs
     yield "DeltaNet solve", solve, ""
     yield "DeltaNet scan", parents, ""
-    yield "DeltaNet scan of one chunk", twigs, ""
+    yield "DeltaNet, a whole twig", twigs, ""
 
 
 def test_every_matrix_kernel_keeps_each_simd_of_a_cu_supplied(hip, runs):

@@ -121,9 +121,7 @@ def test_every_triton_tile_joins_two_planes_exactly(kernels, epilogue):
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 @pytest.mark.parametrize("rows", [1, 63])
 def test_every_candidate_of_this_gpu_joins_two_planes_alike(epilogue, rows):
-    gemms = [
-        each for each in select_platform("auto", "auto", "auto").kernels.linear.candidates if each.most_planes == 2
-    ]
+    gemms = select_platform("auto", "auto", "auto").kernels.linear.candidates
     expected, results = planes_product(gemms, epilogue, rows, 1104, 5120)
     first = next(iter(results.values()))
     assert_rows_close(first, expected)

@@ -17,10 +17,10 @@ PATIENCE = 200  # seconds; only a hang takes this long
 
 
 @contextmanager
-def decoding(folder, sampling, platform="cpu", quantization=None, load_format="auto", seats=4, rows=256, graphs=True):
+def decoding(folder, sampling, platform="cpu", quantization=None, kernels="auto", seats=4, rows=256, graphs=True):
     """A scheduler that thinks, with its `runner`."""
-    platform = select_platform(platform, "auto", "auto", quantization)
-    model = Model.open(Checkpoint.open(folder, None), platform, load_format)
+    platform = select_platform(platform, kernels, "auto", quantization)
+    model = Model.open(Checkpoint.open(folder, None), platform, "auto")
     model.family.sampling = sampling
     runner = model.load(platform, rows, graphs and platform.is_gpu, 2**28 if platform.is_gpu else 2**22, seats)
     with closing(

@@ -12,9 +12,9 @@ from ..forests import segment, tables
 UNTOUCHED = 7.0
 
 
-def rows_of(count, device="cpu"):
+def rows_of(count, device="cpu", planes=1):
     [slab] = tables([segment(count)], device, max_rows=4096).slabs
-    return slab.rows
+    return replace(slab.rows, planes=planes)
 
 
 @dataclass
@@ -25,8 +25,8 @@ class Product:
     rows: object
 
     @classmethod
-    def random(cls, precision, count, columns, depth, capacity=None, biased=True):
-        rows, x = rows_of(count), torch.randn(capacity or count + -count % CHUNK, depth).bfloat16()
+    def random(cls, precision, count, columns, depth, capacity=None, biased=True, planes=1):
+        rows, x = rows_of(count, planes=planes), torch.randn(capacity or count + -count % CHUNK, depth).bfloat16()
         weight = (torch.randn(columns, depth + 64) / depth**0.5).bfloat16()[:, :depth]
         x[count:] = torch.nan
         if precision == "int8":
