@@ -18,6 +18,7 @@ from ..version import __version__
 from .families.family import SELECTIONS
 from .families.prepared import shares_state
 from .loading import Model
+from .model.share import why_ranks_change_bits
 from .runtime.runner import Runner
 
 THINKING_OFF = (
@@ -85,9 +86,12 @@ class Card:
         max_request_tokens: int,
         max_thoughts: int,
         max_think_budget: int,
+        ranks: int = 1,
     ) -> "Card":
         checkpoint, family = model.checkpoint, model.family
         kernels, versions = platform.kernels.sources(), {"oneread": __version__, "torch": str(torch.__version__)}
+        if ranks > 1 and why_ranks_change_bits(platform):  # otherwise the fingerprint is one device's, as the bits are
+            kernels["all_reduce"] = f"vendor, on {ranks} ranks"
         if platform.compiled:
             import triton
 
@@ -167,6 +171,8 @@ class Card:
 
 
 def announce_runner(runner: Runner) -> None:
+    if group := runner.platform.group:
+        log.info("Tensor parallelism: the decoder is split among %d ranks.", group.size)
     if runner.cache.slots:
         log.info("State cache: up to %d states, of %d tokens in all.", runner.cache.slots, runner.cache.pages * PAGE)
     gemms = runner.platform.kernels.linear

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -15,6 +16,7 @@ import torch
 from ..errors import StartupError, check_choice
 from ..kernels_torch.tables import CHUNK
 from ..platforms import DtypeName, KernelsName, PlatformName, Quantization, select_platform
+from ..platforms.group import place_ranks
 from .card import Card, announce_runner
 from .decisions.controls import CONTROLS, Controls, refuse_unsupported
 from .decisions.errors import RequestError
@@ -23,7 +25,10 @@ from .families.autothink_config import ThoughtLimits
 from .families.prepared import Prepared
 from .loading import Model
 from .model.checkpoint import Checkpoint
+from .model.share import why_ranks_change_bits
 from .model.weights import LoadFormat
+from .parallel.messages import Recipe
+from .parallel.team import Team
 from .runtime.buckets import LARGEST_SLAB
 from .runtime.forest import Logits, pictures_in
 from .runtime.memory import Room
@@ -37,6 +42,7 @@ MAX_NUM_BATCHED_TOKENS = 4096
 MAX_THOUGHTS = 64
 MAX_THINK_BUDGET = 4096
 MEDIA_WORKERS = 4
+RANKS = (1, 2, 4)
 INLINE_READS = 255  # turning more than this into answers would hold up the event loop
 INLINE_TOKENS = 4096  # and so would making thinking prompts of more than this
 
@@ -68,6 +74,7 @@ class Engine:
         state_cache_gib: float | None = None,
         enforce_eager: bool = False,
         deterministic: bool = True,
+        tensor_parallel_size: int = 1,
     ) -> None:
         started = time.monotonic()
         check_choice("load_format", load_format, LoadFormat)
@@ -75,26 +82,35 @@ class Engine:
         _check_counts(1, max_think_budget=max_think_budget, media_workers=media_workers)
         _check_counts(0, max_thoughts=max_thoughts)
         check_slab(max_num_batched_tokens)
+        check_ranks(tensor_parallel_size)
         cache_bytes = _cache_bytes(state_cache_gib)
-        self.platform = select_platform(platform, kernels, dtype, quantization, deterministic)
-        self.model = Model.open(Checkpoint.open(model, revision), self.platform, load_format)
+        choices, ranks = (platform, kernels, dtype, quantization, deterministic), tensor_parallel_size
+        self.platform = select_platform(*choices)
+        if ranks > 1 and deterministic and (problem := why_ranks_change_bits(self.platform)):
+            raise StartupError(f"{ranks} ranks cannot give one device's bits: {problem}, or pass --no-deterministic.")
+        placement = place_ranks(self.platform.device, ranks)
+        self.model = Model.open(Checkpoint.open(model, revision), self.platform, load_format, ranks)
         self.card = Card.of(
-            self.model, self.platform, max_questions, max_request_tokens, max_thoughts, max_think_budget
+            self.model, self.platform, max_questions, max_request_tokens, max_thoughts, max_think_budget, ranks
         )
         self.card.announce()
 
-        runner = self.model.load(
-            self.platform, max_num_batched_tokens, self.platform.is_gpu and not enforce_eager, cache_bytes, max_thoughts
-        )
-        self.room, self.weight_bytes, self._cache = Room.measure(runner), runner.weight_bytes, runner.cache
-        self.scheduler = Scheduler(runner.run, runner.cache.work, runner.capacity, thinking=runner.thinking)
+        self.team = team = Team(placement, self.platform) if placement else None
+        with (
+            team.starting(Recipe(self.model.checkpoint, load_format, choices, max_thoughts)) if team else nullcontext()
+        ):
+            capture = self.platform.is_gpu and not enforce_eager
+            runner = self.model.load(self.platform, max_num_batched_tokens, capture, cache_bytes, max_thoughts, team)
+            self.room, executor = Room.measure(runner), runner.executor
+        self.weight_bytes, self._cache = executor.weight_bytes, runner.cache
+        self.scheduler = Scheduler(runner.run, runner.cache.work, executor.largest_batch, thinking=runner.thinking)
         announce_runner(runner)
         self._thoughts = None
         if self.card.max_thoughts:
             self._thoughts = ThoughtLimits(max_think_budget, min(self.room.thought_tokens, self.room.tree_tokens()))
             self.card.announce_thinking(self._thoughts.tokens)
         self._decoders = ThreadPoolExecutor(media_workers, "oneread-media")
-        seconds, graphs = time.monotonic() - started, len(runner.graphs)
+        seconds, graphs = time.monotonic() - started, len(executor.graphs)
         log.info("Ready in %.1f s, with %d graphs and room for %d tokens.", seconds, graphs, self.room.tree_tokens())
 
     def system_one(
@@ -134,6 +150,8 @@ class Engine:
         """Answer what is queued, then free the model's memory."""
         self._decoders.shutdown()
         self.scheduler.close()
+        if self.team:
+            self.team.close()
         if self.platform.is_gpu:
             torch.cuda.empty_cache()
 
@@ -148,6 +166,11 @@ class Engine:
     @property
     def cache_counts(self) -> CacheCounts:
         return self._cache.counts
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the device or a rank is lost, which only a new engine mends."""
+        return self.scheduler.device_lost or bool(self.team and self.team.fault)
 
     def respond(self, body: Mapping[str, Any], strict: bool = False, folder: Path | None = None) -> Response:
         work = self.prepare(body, strict, folder)
@@ -228,6 +251,11 @@ def _cache_bytes(gib: float | None) -> int | None:
     if gib is not None and not 0 <= gib < math.inf:
         raise StartupError(f"state_cache_gib must be 0 or more, not {gib}")
     return None if gib is None else int(gib * 2**30)
+
+
+def check_ranks(ranks: int) -> None:
+    if type(ranks) is not int or ranks not in RANKS:
+        raise StartupError(f"tensor_parallel_size must be one of {', '.join(map(str, RANKS))}, not {ranks!r}")
 
 
 def check_slab(rows: int) -> None:

@@ -1,6 +1,6 @@
 """From a checkpoint to a runner that is warmed up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,6 +14,7 @@ from .model.config import DecoderConfig, Shape
 from .model.decoder import Decoder, check_fit
 from .model.footprint import check_memory
 from .model.layers import Head
+from .model.share import check_split
 from .model.vision import VisionTower
 from .model.vision_config import PREFIX, VisionConfig
 from .model.weights import (
@@ -26,6 +27,8 @@ from .model.weights import (
     with_progress,
     within,
 )
+from .parallel.mirror import LeadingExecutor
+from .parallel.team import Team
 from .runtime.buckets import LARGEST_SLAB
 from .runtime.encoder import Encoder
 from .runtime.executor import Capacity, Executor
@@ -45,17 +48,18 @@ class Model:
     dummy: bool
 
     @classmethod
-    def open(cls, checkpoint: Checkpoint, platform: Platform, load_format: LoadFormat) -> "Model":
+    def open(cls, checkpoint: Checkpoint, platform: Platform, load_format: LoadFormat, ranks: int = 1) -> "Model":
         _check_dense(checkpoint)
         config, dummy = checkpoint.parse(DecoderConfig, "config.json"), load_format == "dummy"
         check_fit(config, platform)
+        check_split(config, platform, ranks)
         family = open_family(checkpoint, config)
         vision = _vision_config(checkpoint, dummy) if family.media else None
         if vision:
             platform.check_shapes([vision.hidden_size], [vision.padded_head_dim])
             if vision.out_hidden_size != config.hidden_size:
                 raise StartupError(f"the vision tower of {checkpoint.name} does not end in the decoder's hidden size")
-        check_memory(checkpoint.name, config, vision, platform, dummy)
+        check_memory(checkpoint.name, config, vision, platform, dummy, ranks)
         if vision and not dummy:
             fetch_shards(checkpoint)
             vision = vision if may_hold(checkpoint, PREFIX) else None  # only now is a lone shard's content known
@@ -65,27 +69,36 @@ class Model:
         return cls(checkpoint, config, vision, family, weights, dummy)
 
     def load(
-        self, platform: Platform, max_rows: int, graphs: bool, cache_bytes: int | None, max_thoughts: int = 0
+        self,
+        platform: Platform,
+        max_rows: int,
+        graphs: bool,
+        cache_bytes: int | None,
+        max_thoughts: int = 0,
+        team: Team | None = None,
     ) -> Runner:
+        """With a `team`, this is rank 0, which alone has the vision tower."""
         try:
-            readout, encoder, head = self.family.readout(self.weights), None, None
-            if self.family.sampling and max_thoughts:
-                head = Head(self.weights(head_of(self.config)), self.family.sampling, platform)
+            encoder, split = None, replace(platform, group=team.group if team else None)
             with with_progress(self.weights, _network_shapes(self.config, self.vision)) as weights:
-                decoder = Decoder(weights, readout, self.config, platform, head)
+                decoder = self.decoder(weights, split, max_thoughts)
                 if self.vision:
                     encoder = Encoder(VisionTower(within(weights, PREFIX), self.vision, platform))
             # With no graph the host launches every kernel, and a GPU gets through one graph's rows sooner than that.
             step_rows = min(2 * max_rows, LARGEST_SLAB) if graphs else max_rows
-            capacity, mode = (
-                Capacity(max_rows, step_rows, graphs, thoughts=max_thoughts if head else 0),
-                self.family.attention_mode,
-            )
-            if shares_state(mode):
-                capacity = with_cache(capacity, decoder, cache_bytes, causal=mode != "prefix_bidir")
-            return Runner(Executor(decoder, capacity), encoder)
+            capacity = Capacity(max_rows, step_rows, graphs, thoughts=max_thoughts if decoder.head else 0)
+            if shares_state(mode := self.family.attention_mode):
+                free = (team or platform).free_memory()
+                capacity = with_cache(capacity, decoder, free, cache_bytes, causal=mode != "prefix_bidir")
+            return Runner(LeadingExecutor(decoder, capacity, team) if team else Executor(decoder, capacity), encoder)
         except torch.OutOfMemoryError as error:
             raise StartupError(f"{self.checkpoint.name} does not fit in the free memory of the GPU") from error
+
+    def decoder(self, weights: Weights, platform: Platform, max_thoughts: int) -> Decoder:
+        head = None
+        if self.family.sampling and max_thoughts:
+            head = Head(self.weights(head_of(self.config)), self.family.sampling, platform)
+        return Decoder(weights, self.family.readout(self.weights), self.config, platform, head)
 
 
 def _check_dense(checkpoint: Checkpoint) -> None:

@@ -11,27 +11,32 @@ from ..kernels_torch.linear import Activation, Epilogue, Weight
 from ..kernels_torch.tables import Rows
 from ..platforms import Platform, vendor
 from ..platforms.gemms import Gemms, GemmShape
+from ..platforms.group import Group
 from ..platforms.tuning import time_attention, time_gemms
 from ..platforms.tuning_table import TuningTable
 from .model.config import DecoderConfig
 from .model.decoder import Decoder, check_fit, finish
+from .model.share import check_split, rank_config
 from .model.weights import dummy_weights
 from .runtime.buckets import make_buckets
 from .runtime.forest import one_token
 from .runtime.planner import plan
 
 
-def tune(config: DecoderConfig, platform: Platform, max_rows: int) -> TuningTable:
+def tune(config: DecoderConfig, platform: Platform, max_rows: int, ranks: int = 1) -> TuningTable:
     gemms = platform.kernels.linear
     if not isinstance(gemms, Gemms):
         raise StartupError("there is nothing to tune: the torch kernels have one way to do each op")
     check_fit(config, platform)
+    check_split(config, platform, ranks)
+    platform = replace(platform, group=Group(0, ranks) if ranks > 1 else None)
     table, row_counts = TuningTable(device=platform.device.name), [bucket.rows for bucket in make_buckets(max_rows)]
     for shape in gemm_shapes(config, platform):
         ours = [candidate for candidate in gemms.suiting(shape) if candidate is not vendor.BLAS]
         timed = time_gemms(platform, ours, shape, row_counts)
         table.shapes[str(shape)] = dict(tqdm(timed, str(shape), len(row_counts), leave=False, disable=None))
-    heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+    own = rank_config(config, ranks)
+    heads = own.num_attention_heads, own.num_key_value_heads, own.head_dim
     name, times = time_attention(platform, *heads, max_rows)
     table.shapes[name] = {max_rows: times}
     return table

@@ -14,8 +14,8 @@ RUN = 16  # adjacent channels that a thread holds
 MOST_THREADS = 512
 
 
-def quantise(x: Tensor, rows: Rows[Tensor], *, launch: Launcher) -> Int8Rows:
-    return _launch("quantise", x, (), rows, launch)
+def quantise(x: Tensor, rows: Rows[Tensor], least: Tensor | None = None, *, launch: Launcher) -> Int8Rows:
+    return _launch("quantise", x, (), rows, launch, least)
 
 
 def rms_norm_int8(
@@ -26,24 +26,34 @@ def rms_norm_int8(
 
 
 def gated_norm_int8(
-    x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Tensor], *, launch: Launcher
+    x: Tensor,
+    gate: Tensor,
+    gain: Tensor,
+    eps: float,
+    rows: Rows[Tensor],
+    least: Tensor | None = None,
+    *,
+    launch: Launcher,
 ) -> Int8Rows:
     arguments = gate, gain, float(eps), gate.stride(0)
-    return _launch("gated_norm_int8", x.flatten(1), arguments, rows, launch, head=x.shape[2])
+    return _launch("gated_norm_int8", x.flatten(1), arguments, rows, launch, least, head=x.shape[2])
 
 
-def program(width: int, head: int, planes: int = 1) -> Program:
+def program(width: int, head: int, planes: int = 1, at_least: bool = False) -> Program:
     """Of the workgroups that cover a row in the fewest turns, the smallest."""
     turns = ceil(width / RUN / MOST_THREADS)
     threads = ceil(width / RUN / turns / LANES) * LANES
     limits: dict[str, int | str] = {"LARGEST": LARGEST, "FINE": FINE, "SMALLEST_PEAK": f"{SMALLEST_PEAK}f"}
-    return Program.of("quantise.hip", threads, WIDTH=width, HEAD=head, PLANES=planes, **limits)
+    return Program.of("quantise.hip", threads, WIDTH=width, HEAD=head, PLANES=planes, AT_LEAST=int(at_least), **limits)
 
 
 def _launch(
-    kernel: str, x: Tensor, arguments: tuple[Argument, ...], rows: Rows[Tensor], launch: Launcher, head: int = RUN
-) -> Int8Rows:
+    kernel: str, x: Tensor, arguments: tuple[Argument, ...], rows: Rows[Tensor], launch: Launcher,
+    least: Tensor | None = None, head: int = RUN,
+) -> Int8Rows:  # fmt: skip
     out = Int8Rows.empty(len(x), x.shape[1], x.device, rows.planes)
+    if least is not None:
+        out.scales.copy_(least)
     results = out.values, out.scales, rows.count, out.values.stride(0)
-    launch(program(x.shape[1], head, rows.planes), kernel, len(x), (x, *arguments, *results))
+    launch(program(x.shape[1], head, rows.planes, least is not None), kernel, len(x), (x, *arguments, *results))
     return out

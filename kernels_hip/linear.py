@@ -51,7 +51,7 @@ class Gemm:
         capacity, columns, size, int8 = len(x), len(weight), inputs.element_size(), scales is not None
         steps = ceil(inputs.shape[1] * size / STEP_BYTES)
         tile = min(self.tiles, key=lambda tile: self._estimate(tile, capacity, columns, steps))
-        splits = self._splits(tile, capacity, columns, steps)
+        splits = 1 if epilogue == "partial" else self._splits(tile, capacity, columns, steps)
 
         target = out if splits == 1 else out.new_empty(splits, capacity, columns, dtype=torch.int32)
         program = self.program(tile.height(capacity), tile.columns, int8, epilogue if splits == 1 else "partial")

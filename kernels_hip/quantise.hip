@@ -4,6 +4,7 @@
 // Threads exchange values only within 32 lanes, so NVRTC compiles this file too.
 //
 // Constants: the row's WIDTH, THREADS, the HEAD size of the gated norm, PLANES, SMALLEST_PEAK, LARGEST and FINE.
+// With AT_LEAST, no scale comes out below the one that is there already.
 #include "portable.h"
 
 constexpr int RUN = 16, RUNS = (WIDTH / RUN + THREADS - 1) / THREADS;  // of each thread
@@ -83,7 +84,9 @@ INLINE void rotate_and_round(Run (&row)[RUNS], signed char* values, int stride, 
     rotate(row[run]);
     EACH_CHANNEL peak = Larger()(peak, bits_of(row[run].at[i]) & 0x7fffffff);
   }
-  float scale = float_of(across_row(peak, Larger())) / LARGEST, stretch = 1.0f / scale;
+  float scale = float_of(across_row(peak, Larger())) / LARGEST;
+  if constexpr (AT_LEAST) scale = float_of(Larger()(bits_of(scale), bits_of(*scale_out)));  // the same after the store
+  float stretch = 1.0f / scale;
   if (thread_id() == 0) *scale_out = scale;
   UNROLLED for (int plane = 0; plane < PLANES; plane++, stretch = FINE) EACH_RUN if (start_of(run) < WIDTH) {
     Pack<unsigned, RUN / 4> rounded = {};

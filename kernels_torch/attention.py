@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .maths import by_head, sigmoid
 from .rope import KeyValues
 from .tables import NONE, PAGE, Rows, Span, Step
 
@@ -17,7 +18,6 @@ def attention(
     """q and gate are [rows, heads, dim]. The result has that shape too, and is multiplied by sigmoid(gate)."""
     out = torch.empty_like(q)
     table = [Span(*span) for span in spans.tolist()]
-    kv_heads, _, dim = memory.keys.shape
     for chunk in rows.live_chunks():
         here, span = slice(chunk.start, chunk.start + chunk.size), table[chunk.span]
         causal = span.causal
@@ -27,26 +27,23 @@ def attention(
             visible.insert(0, slice(span.start, span.start + span.size))
         keys, values = (torch.cat([part[:, seen] for seen in visible], 1).float() for part in memory)
 
-        # The heads that share a key head are stacked as more rows: [kv heads, group * rows, dim].
-        queries = (q[here].float() * scale).transpose(0, 1).reshape(kv_heads, -1, dim)
-        scores = (queries @ keys.mT).view(-1, chunk.size, keys.shape[1])
+        scores = by_head((q[here].float() * scale).transpose(0, 1), keys.mT)  # [heads, rows, keys]
         if causal:  # the last keys are the chunk's own
             scores[..., -chunk.size :] += scores.new_full((chunk.size, chunk.size), -torch.inf).triu(1)
-        mixed = scores.softmax(-1).view(kv_heads, -1, keys.shape[1]) @ values
-        mixed = mixed.view(-1, chunk.size, dim).transpose(0, 1)
-        out[here] = mixed if gate is None else mixed * gate[here].float().sigmoid()
+        mixed = by_head(scores.softmax(-1), values).transpose(0, 1)
+        out[here] = mixed if gate is None else mixed * sigmoid(gate[here].float())
     return out
 
 
 def attention_step(q: Tensor, memory: KeyValues, gate: Tensor | None, scale: float, step: Step[Tensor]) -> Tensor:
     """As `attention`, for one token of each thought. A row sees its thought's pages."""
-    out, (kv_heads, _, dim) = torch.empty_like(q), memory.keys.shape
+    out = torch.empty_like(q)
     for row in range(int(step.rows.count)):
         *earlier, (last, _) = step.pages[step.seats[row], : step.page_counts[row]].tolist()
         visible = [slice(page * PAGE, page * PAGE + size) for page, size in earlier]
         visible.append(slice(last * PAGE, int(step.key_rows[row]) + 1))
         keys, values = (torch.cat([part[:, seen] for seen in visible], 1).float() for part in memory)
-        scores = (q[row].float() * scale).view(kv_heads, -1, dim) @ keys.mT
-        mixed = (scores.softmax(-1) @ values).view(-1, dim)
-        out[row] = mixed if gate is None else mixed * gate[row].float().sigmoid()
+        scores = by_head(q[row, :, None].float() * scale, keys.mT)
+        mixed = by_head(scores.softmax(-1), values)[:, 0]
+        out[row] = mixed if gate is None else mixed * sigmoid(gate[row].float())
     return out

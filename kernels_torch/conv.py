@@ -1,9 +1,9 @@
 """DeltaNet's short causal convolution, which reaches back into the parent segment."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from .maths import silu
 from .slots import Slots
 from .tables import HISTORY, NONE, Tokens
 
@@ -25,7 +25,7 @@ def conv(x: Tensor, tails: Slots, taps: Tensor, unit_heads: int, slab: Tokens[Te
         window, size = torch.cat([before, x[chunk]]).float(), chunk.stop - chunk.start
         if slot != NONE:
             tails.at(slot).copy_(window[-HISTORY:])
-        y = F.silu(torch.stack([window[i : i + size] * tap for i, tap in enumerate(taps)]).sum(0))
+        y = silu(torch.stack([window[i : i + size] * tap for i, tap in enumerate(taps)]).sum(0))
         unit = y[:, :unit_heads]
         unit *= torch.rsqrt(unit.square().sum(-1, keepdim=True) + UNIT_EPS)
         out[chunk] = y

@@ -10,9 +10,9 @@ A segment starts from its parent's final S. `delta_step` does just that; `_chunk
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from .maths import by_head, sigmoid, softplus
 from .slots import Slots
 from .tables import CHUNK, NONE, Run, Slab, Step
 
@@ -37,8 +37,8 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, sla
         for start in range(run.start, run.start + run.size, CHUNK):
             chunk = slice(start, min(start + CHUNK, run.start + run.size))
             query, key = (x[chunk].float().transpose(0, 1).repeat_interleave(group, 0) for x in (q, k))
-            g = gates.rate * F.softplus(gates.a[chunk].float() + gates.bias)
-            beta = gates.b[chunk].float().sigmoid()
+            g = gates.rate * softplus(gates.a[chunk].float() + gates.bias)
+            beta = sigmoid(gates.b[chunk].float())
             mixed, state = _chunk(query * dim**-0.5, key, v[chunk].float().transpose(0, 1), g.T, beta.T, state)
             out[chunk] = mixed.transpose(0, 1)
         if run.store_slot != NONE:
@@ -52,8 +52,8 @@ def delta_step(q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, ste
     group, dim = v.shape[1] // k.shape[1], k.shape[2]
     for row, slot in enumerate(step.tail_slots[: int(step.rows.count)].tolist()):
         query, key = (x[row].float().repeat_interleave(group, 0)[..., None] for x in (q, k))
-        g = gates.rate * F.softplus(gates.a[row].float() + gates.bias)
-        state, beta = states.at(slot), gates.b[row].float().sigmoid()
+        g = gates.rate * softplus(gates.a[row].float() + gates.bias)
+        state, beta = states.at(slot), sigmoid(gates.b[row].float())
         state *= g.exp()[:, None, None]
         state += key * (beta[:, None] * (v[row] - (state * key).sum(1)))[:, None]
         out[row] = (state * query).sum(1) * dim**-0.5
@@ -66,8 +66,7 @@ def _chunk(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tens
     from_start = total.exp()  # how much of the incoming state is left at each row
     between = (total - total.mT).tril().exp().tril()  # how much of row j's update is left at row i
     # Each row's update depends on the updates before it: a triangular system with a unit diagonal.
-    updates = torch.linalg.solve_triangular(
-        beta * (k @ k.mT) * between, beta * (v - from_start * (k @ state)), upper=False, unitriangular=True
-    )
-    out = from_start * (q @ state) + ((q @ k.mT) * between) @ updates
-    return out, from_start[:, -1:] * state + k.mT @ (between[:, -1:].mT * updates)
+    system, errors = beta * by_head(k, k.mT) * between, beta * (v - from_start * by_head(k, state))
+    updates = torch.linalg.solve_triangular(system, errors.contiguous(), upper=False, unitriangular=True)
+    out = from_start * by_head(q, state) + by_head(by_head(q, k.mT) * between, updates)
+    return out, from_start[:, -1:] * state + by_head(k.mT, between[:, -1:].mT * updates)

@@ -10,6 +10,7 @@ rounded away. That is finer than bf16, and the sums stay exact.
 import math
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,7 @@ PANEL = 128  # channels that a GEMM reads in one step
 LARGEST = 127
 FINE = 128  # steps of the second plane to one of the first
 SMALLEST_PEAK = 1e-12  # gives a row of zeros a scale
-PACKED_ROWS = 2048  # weight rows quantised at once, which bounds the fp32 copy
+PACKED_ROWS = 1024  # weight rows quantised at once, which bounds their wider copies
 
 
 @dataclass(frozen=True)
@@ -66,14 +67,30 @@ class Int8Weight:
     @classmethod
     def of(cls, weight: Tensor) -> "Int8Weight":
         values, scales = zip(*map(_rotate_and_round, weight.split(PACKED_ROWS)), strict=True)
-        padded = F.pad(torch.cat(values), (0, -weight.shape[1] % PANEL))
-        return cls(padded.unflatten(1, (-1, PANEL)).transpose(0, 1), torch.cat(scales))
+        return cls.in_panels(torch.cat(values), torch.cat(scales))
+
+    @classmethod
+    def in_panels(cls, values: Tensor, scales: Tensor) -> "Int8Weight":
+        padded = F.pad(values, (0, -values.shape[1] % PANEL))
+        return cls(padded.unflatten(1, (-1, PANEL)).transpose(0, 1), scales)
 
 
-def quantise(x: Tensor, rows: Rows[Tensor]) -> Int8Rows:
+class Quantise(Protocol):
+    def __call__(self, x: Tensor, rows: Rows[Tensor], least: Tensor | None = None) -> Int8Rows: ...
+
+
+class GatedQuantise(Protocol):
+    def __call__(
+        self, x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Tensor], least: Tensor | None = None
+    ) -> Int8Rows: ...
+
+
+def quantise(x: Tensor, rows: Rows[Tensor], least: Tensor | None = None) -> Int8Rows:
+    """No row gets a scale below its `least`. That is how the parts of a row, on several ranks, come to share one."""
     out, planes = Int8Rows.empty(len(x), x.shape[1], x.device, rows.planes), rows.planes
     for chunk in rows.slices():
-        out.values[chunk.start * planes : chunk.stop * planes], out.scales[chunk] = _rotate_and_round(x[chunk], planes)
+        rounded = _rotate_and_round(x[chunk], planes, None if least is None else least[chunk])
+        out.values[chunk.start * planes : chunk.stop * planes], out.scales[chunk] = rounded
     return out
 
 
@@ -82,12 +99,15 @@ def rms_norm_int8(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, keep:
     return replace(quantise(normed, rows), source=normed if keep else None)
 
 
-def gated_norm_int8(x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Tensor]) -> Int8Rows:
-    return quantise(gated_norm(x, gate, gain, eps, rows).flatten(1), rows)
+def gated_norm_int8(
+    x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Tensor], least: Tensor | None = None
+) -> Int8Rows:
+    return quantise(gated_norm(x, gate, gain, eps, rows).flatten(1), rows, least)
 
 
 def rotate(x: Tensor) -> Tensor:
-    return torch.matmul(x.float().unflatten(-1, (-1, ROTATION)), _hadamard(x.device)).flatten(-2)
+    """To fp32. BLAS picks its order of sums by shape, so they are taken in fp64, which has bits to spare for them."""
+    return torch.matmul(x.double().unflatten(-1, (-1, ROTATION)), _hadamard(x.device)).flatten(-2).float()
 
 
 @cache
@@ -96,12 +116,13 @@ def _hadamard(device: torch.device) -> Tensor:
     index = torch.arange(ROTATION, device=device)
     common = index[:, None] & index
     parity = torch.stack([common >> bit for bit in range(ROTATION.bit_length())]).sum(0) & 1
-    return torch.where(parity == 1, -1.0, 1.0) / math.sqrt(ROTATION)
+    return torch.where(parity == 1, -1.0, 1.0).double() / math.sqrt(ROTATION)
 
 
-def _rotate_and_round(x: Tensor, planes: int = 1) -> tuple[Tensor, Tensor]:
+def _rotate_and_round(x: Tensor, planes: int = 1, least: Tensor | None = None) -> tuple[Tensor, Tensor]:
     rotated = rotate(x)
     scales = rotated.abs().amax(1).clamp_min(SMALLEST_PEAK) / LARGEST
+    scales = scales if least is None else scales.maximum(least)
     steps = rotated / scales[:, None]
     if planes == 2:
         steps = torch.stack([steps, (steps - steps.round()) * FINE], 1).flatten(0, 1)

@@ -8,13 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .int8 import Int8Rows, Int8Weight, joined
+from .maths import silu
 from .tables import Rows
 
 # fp32 holds any sum of this many int8 products exactly. torch's own int8 product is far slower on many CPUs.
 EXACT_DEPTH = 1024
 
 # "add" adds to the fp32 `out`. "swiglu" is silu(gate) * up, where the weight's rows alternate: gate, up, gate, ...
-Epilogue = Literal["store", "add", "swiglu", "gelu_erf", "gelu_tanh"]
+# "partial" stores an int8 product's int32 sums, with a row for each plane. `add_sums` finishes them.
+Epilogue = Literal["store", "add", "swiglu", "gelu_erf", "gelu_tanh", "partial"]
 Activation = Tensor | Int8Rows
 Weight = Tensor | Int8Weight
 Gemm = Callable[[Activation, Weight, Tensor | None, Tensor, Epilogue, Rows[Tensor]], None]
@@ -24,17 +26,24 @@ def linear(
     x: Activation, weight: Weight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor]
 ) -> None:
     for chunk in rows.slices():
-        write(out[chunk], product(x, weight, chunk), bias, epilogue)
+        if epilogue == "partial":
+            out[_planes_of(chunk, rows.planes)] = _exact_sums(x, weight, chunk)
+        else:
+            write(out[chunk], product(x, weight, chunk), bias, epilogue)
+
+
+def add_sums(residual: Tensor, sums: Tensor, x_scales: Tensor, weight_scales: Tensor, rows: Rows[Tensor]) -> Tensor:
+    """The "add" epilogue, for partial sums that have been added up. Returns the residual, which it updates."""
+    for chunk in rows.slices():
+        own = joined(sums[_planes_of(chunk, rows.planes)], rows.planes)
+        residual[chunk] += own * x_scales[chunk, None] * weight_scales
+    return residual
 
 
 def product(x: Activation, weight: Weight, chunk: slice) -> Tensor:
     """In fp32. In int8 the sums are exact, and each step after them rounds once, in this order."""
     if isinstance(x, Int8Rows) and isinstance(weight, Int8Weight):
-        values = x.values[chunk.start * x.planes : chunk.stop * x.planes]
-        matrix = weight.matrix[:, : values.shape[1]]
-        pieces = zip(values.split(EXACT_DEPTH, 1), matrix.split(EXACT_DEPTH, 1), strict=True)
-        sums = torch.stack([F.linear(a.float(), b.float()).int() for a, b in pieces]).sum(0)
-        return joined(sums, x.planes) * x.scales[chunk, None] * weight.scales
+        return joined(_exact_sums(x, weight, chunk), x.planes) * x.scales[chunk, None] * weight.scales
     assert isinstance(x, Tensor)
     assert isinstance(weight, Tensor)
     return F.linear(x[chunk].clone(), weight).float()  # a fresh copy: BLAS rounding can depend on alignment
@@ -48,6 +57,19 @@ def write(out: Tensor, sums: Tensor, bias: Tensor | None, epilogue: Epilogue) ->
         case "add":
             out += sums
         case "swiglu":
-            out.copy_(F.silu(sums[:, 0::2].contiguous()) * sums[:, 1::2])
+            out.copy_(silu(sums[:, 0::2]) * sums[:, 1::2])
         case "gelu_erf" | "gelu_tanh":
             out.copy_(F.gelu(sums, approximate="none" if epilogue == "gelu_erf" else "tanh"))
+
+
+def _exact_sums(x: Activation, weight: Weight, chunk: slice) -> Tensor:
+    assert isinstance(x, Int8Rows)
+    assert isinstance(weight, Int8Weight)
+    values = x.values[_planes_of(chunk, x.planes)]
+    matrix = weight.matrix[:, : values.shape[1]]
+    pieces = zip(values.split(EXACT_DEPTH, 1), matrix.split(EXACT_DEPTH, 1), strict=True)
+    return torch.stack([F.linear(a.float(), b.float()).int() for a, b in pieces]).sum(0)
+
+
+def _planes_of(chunk: slice, planes: int) -> slice:
+    return slice(chunk.start * planes, chunk.stop * planes)

@@ -1,9 +1,9 @@
 """Norms over the last dimension, computed in fp32."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from .maths import silu
 from .tables import Rows
 
 
@@ -30,5 +30,5 @@ def gated_norm(x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Ten
     """Normalise each head of x [rows, heads, dim], and multiply it by silu(gate)."""
     out = torch.empty_like(x)
     for chunk in rows.slices():
-        out[chunk] = normalise(x[chunk], gain, eps) * F.silu(gate[chunk].float())
+        out[chunk] = normalise(x[chunk], gain, eps) * silu(gate[chunk])
     return out

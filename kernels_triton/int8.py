@@ -26,37 +26,39 @@ ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in a
 FEWEST_BLOCKS = 16  # that the matrix units take
 
 
-def quantise(x: Tensor, rows: Rows[Tensor], *, launch: RowTile) -> Int8Rows:
-    return _launch(x, None, 0.0, None, rows, launch)
+def quantise(x: Tensor, rows: Rows[Tensor], least: Tensor | None = None, *, launch: RowTile) -> Int8Rows:
+    return _launch(x, None, 0.0, None, least, rows, launch)
 
 
 def rms_norm_int8(
     x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, keep: bool, rows: Rows[Tensor], *, launch: RowTile
 ) -> Int8Rows:
-    return _launch(x, gain, eps, torch.empty_like(x, dtype=dtype) if keep else None, rows, launch)
+    return _launch(x, gain, eps, torch.empty_like(x, dtype=dtype) if keep else None, None, rows, launch)
 
 
 def gated_norm_int8(
-    x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Tensor], *, launch: RowTile
-) -> Int8Rows:
+    x: Tensor, gate: Tensor, gain: Tensor, eps: float, rows: Rows[Tensor], least: Tensor | None = None,
+    *, launch: RowTile, tile_heads: int = 0,
+) -> Int8Rows:  # fmt: skip
     _, heads, dim = x.shape
     out = Int8Rows.empty(len(x), heads * dim, x.device, rows.planes)
-    block = max(triton.next_power_of_2(heads), FEWEST_BLOCKS * int8.ROTATION // dim)
+    block = max(triton.next_power_of_2(tile_heads or heads), FEWEST_BLOCKS * int8.ROTATION // dim)
     _gated_quantise[(min(len(x), launch.programs),)](
-        x, gate, gain, out.values, out.scales, rows.count, eps, gate.stride(0), out.values.stride(0),
+        x, gate, gain, least, out.values, out.scales, rows.count, eps, gate.stride(0), out.values.stride(0),
         HEADS=heads, BLOCK=block, DIM=dim, PLANES=rows.planes, STAGES=launch.stages, **launch.options,
     )  # fmt: skip
     return out
 
 
 def _launch(
-    x: Tensor, gain: Tensor | None, eps: float, source: Tensor | None, rows: Rows[Tensor], launch: RowTile
-) -> Int8Rows:
+    x: Tensor, gain: Tensor | None, eps: float, source: Tensor | None, least: Tensor | None, rows: Rows[Tensor],
+    launch: RowTile,
+) -> Int8Rows:  # fmt: skip
     out, blocks = Int8Rows.empty(len(x), x.shape[1], x.device, rows.planes), x.shape[1] // int8.ROTATION
     head = max(FEWEST_BLOCKS, triton.next_power_of_2(blocks) // 2)
     tail = max(FEWEST_BLOCKS, triton.next_power_of_2(max(1, blocks - head)))
     _quantise[(min(len(x), launch.programs),)](
-        x, gain, source, out.values, out.scales, rows.count, eps, out.values.stride(0),
+        x, gain, source, least, out.values, out.scales, rows.count, eps, out.values.stride(0),
         WIDTH=x.shape[1], HEAD=head, TAIL=tail, PLANES=rows.planes, STAGES=launch.stages, **launch.options,
     )  # fmt: skip
     return replace(out, source=source)
@@ -64,7 +66,7 @@ def _launch(
 
 @triton.jit
 def _quantise(
-    x, gain, source, values, scales, row_count, eps, values_stride,
+    x, gain, source, least, values, scales, row_count, eps, values_stride,
     WIDTH: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr, PLANES: tl.constexpr, STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -86,14 +88,14 @@ def _quantise(
             tl.store(source + row * WIDTH + at_tail, tail, in_tail)
 
         turned_head, turned_tail = tl.dot(head, hadamard), tl.dot(tail, hadamard)
-        stretch = _keep_scale(scales + row, tl.maximum(_peak(turned_head), _peak(turned_tail)))
+        stretch = _keep_scale(scales, least, row, tl.maximum(_peak(turned_head), _peak(turned_tail)))
         _store(values + row * PLANES * values_stride + at_head, values_stride, turned_head * stretch, in_head, PLANES)
         _store(values + row * PLANES * values_stride + at_tail, values_stride, turned_tail * stretch, in_tail, PLANES)
 
 
 @triton.jit
 def _gated_quantise(
-    x, gate, gain, values, scales, row_count, eps, gate_stride, values_stride,
+    x, gate, gain, least, values, scales, row_count, eps, gate_stride, values_stride,
     HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, PLANES: tl.constexpr, STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -103,7 +105,7 @@ def _gated_quantise(
         row = tl.cast(index, tl.int64)
         normed = gated_row(x + row * (HEADS * DIM), gate + row * gate_stride, gain, eps, HEADS, BLOCK, DIM)
         turned = tl.dot(normed.reshape(BLOCK * DIM // ROTATION, ROTATION), hadamard)
-        stretch = _keep_scale(scales + row, _peak(turned))
+        stretch = _keep_scale(scales, least, row, _peak(turned))
         _store(values + row * PLANES * values_stride + at, values_stride, turned * stretch, at < HEADS * DIM, PLANES)
 
 
@@ -131,10 +133,12 @@ def _peak(tile):
 
 
 @triton.jit
-def _keep_scale(target, peak):
+def _keep_scale(scales, least, row, peak):
     """Returns the scale's inverse."""
     scale = tl.maximum(peak.to(tl.float32, bitcast=True), SMALLEST_PEAK, tl.PropagateNan.ALL) / LARGEST
-    tl.store(target, scale)
+    if least is not None:
+        scale = tl.maximum(scale, tl.load(least + row), tl.PropagateNan.ALL)
+    tl.store(scales + row, scale)
     return 1.0 / scale
 
 

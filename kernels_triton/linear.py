@@ -76,6 +76,10 @@ def _gemm(
             tile = tl.load(weight + step * (panel_stride if INT8 else BK) + weight_tile)
             total = tl.dot(tl.load(x + step * BK + x_tile), tile, total, out_dtype=total.dtype)
 
+    if EPILOGUE == "partial":
+        out += first_row.to(tl.int64) * out_stride
+        _write(out, out_stride, total, None, M - first_row, first_column, N, EPILOGUE)
+        return
     sums = total.to(tl.float32)
     if PLANES == 2:  # from here on, a row is a token
         sums *= tl.where(tl.arange(0, BM) % 2 == 0, 1.0, FINE_STEP)[:, None]

@@ -12,15 +12,17 @@ from .tiles import Launch
 
 def rope(
     q: Tensor, k: Tensor, v: Tensor, norm: HeadNorm | None, rotary: Rotary, memory: KeyValues, slab: Tokens[Tensor],
-    *, launch: Launch,
+    *, launch: Launch, tile_heads: tuple[int, int] | None = None,
 ) -> Tensor:  # fmt: skip
     """q, k and v are slices of one projection, so they share a row stride."""
     out = q.new_empty(q.shape)
     query_gain, key_gain, eps = norm or (None, None, 0.0)
+    tile, kv_tile = map(triton.next_power_of_2, tile_heads or (q.shape[1], k.shape[1]))
     _rope[(len(q),)](
         q, k, v, out, *memory, query_gain, key_gain, eps, *rotary, slab.positions, slab.key_rows, slab.rows.count,
         q.stride(0), memory.keys.stride(0),
-        HEADS=q.shape[1], KV_HEADS=k.shape[1], DIM=q.shape[2], PAIRS=len(rotary.axes), **launch.options,
+        HEADS=q.shape[1], KV_HEADS=k.shape[1], TILE=tile, KV_TILE=kv_tile, DIM=q.shape[2], PAIRS=len(rotary.axes),
+        **launch.options,
     )  # fmt: skip
     return out
 
@@ -29,7 +31,8 @@ def rope(
 def _rope(
     q, k, v, out, keys, values, query_gain, key_gain, eps, cos_table, sin_table, axes, positions, key_rows, row_count,
     row_stride, head_stride,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, OVERLAP: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TILE: tl.constexpr, KV_TILE: tl.constexpr, DIM: tl.constexpr,
+    PAIRS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     row, count = tl.program_id(0).to(tl.int64), tl.load(row_count)
     take_turn(OVERLAP)
@@ -38,18 +41,18 @@ def _rope(
     pairs, place = tl.arange(0, PAIRS)[None, :], tl.load(key_rows + row).to(tl.int64)
     angles = tl.load(positions + row * 3 + tl.load(axes + pairs)) * PAIRS + pairs
     cos, sin = tl.load(cos_table + angles), tl.load(sin_table + angles)
-    _turn(q + row * row_stride, out + row * (HEADS * DIM), DIM, query_gain, eps, cos, sin, HEADS, DIM)
-    _turn(k + row * row_stride, keys + place * DIM, head_stride, key_gain, eps, cos, sin, KV_HEADS, DIM)
+    _turn(q + row * row_stride, out + row * (HEADS * DIM), DIM, query_gain, eps, cos, sin, HEADS, TILE, DIM)
+    _turn(k + row * row_stride, keys + place * DIM, head_stride, key_gain, eps, cos, sin, KV_HEADS, KV_TILE, DIM)
 
-    heads, dims = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None], tl.arange(0, DIM)[None, :]
+    heads, dims = tl.arange(0, KV_TILE)[:, None], tl.arange(0, DIM)[None, :]
     value = tl.load(v + row * row_stride + (heads * DIM + dims), heads < KV_HEADS)
     tl.store(values + place * DIM + (heads.to(tl.int64) * head_stride + dims), value, heads < KV_HEADS)
 
 
 @triton.jit
-def _turn(source, target, head_stride, gain, eps, cos, sin, HEADS: tl.constexpr, DIM: tl.constexpr):
+def _turn(source, target, head_stride, gain, eps, cos, sin, HEADS: tl.constexpr, TILE: tl.constexpr, DIM: tl.constexpr):
     PAIRS: tl.constexpr = cos.shape[1]
-    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    heads = tl.arange(0, TILE)[:, None]
     pairs, dims, live = tl.arange(0, PAIRS)[None, :], tl.arange(0, DIM)[None, :], heads < HEADS
     source += heads * DIM
     target += heads.to(tl.int64) * head_stride

@@ -15,10 +15,11 @@ from ..engine.checks.end_to_end import against_reference, all_answered, built_in
 from ..engine.checks.finding import Finding
 from ..engine.checks.probe import Probe, standard_probe
 from ..engine.checks.startup import same_bits_in_company
-from ..engine.engine import Engine
+from ..engine.engine import Engine, check_ranks
 from ..engine.loading import Model
 from ..engine.model.checkpoint import Checkpoint
 from ..platforms import Platform, Quantization, select_platform
+from ..platforms.group import Group
 from ..version import __version__
 from .comparing import compare
 from .file_flags import input_file
@@ -45,6 +46,9 @@ def check(
     """Check that this machine gives right answers. Prints a table to paste into a bug report."""
     if requests and not flags.model:
         raise typer.BadParameter("it needs a MODEL", param_hint="--requests")
+    check_ranks(flags.tensor_parallel_size)
+    if flags.tensor_parallel_size > 1 and not flags.model:
+        raise typer.BadParameter("it needs a MODEL", param_hint="--tensor-parallel-size")
     if not (compare(flags, requests) if requests else _print_table(flags)):
         raise typer.Exit(1)
 
@@ -71,12 +75,13 @@ def _print_table(flags: EngineFlags) -> bool:
 
 
 def _findings(flags: EngineFlags, platform: Platform) -> Iterator[Finding]:
+    ranks = flags.tensor_parallel_size
     if flags.model:
-        probe = Probe.of(Model.open(Checkpoint.open(flags.model, flags.revision), platform, flags.load_format))
+        probe = Probe.of(Model.open(Checkpoint.open(flags.model, flags.revision), platform, flags.load_format, ranks))
     else:
         probe = standard_probe(platform)
     if platform.compiled:
-        yield from probe.check_ops(platform)
+        yield from probe.check_ops(replace(platform, group=Group(0, ranks) if ranks > 1 else None))
     yield from probe.check_bits(platform, graphs=platform.is_gpu and platform.compiled and not flags.enforce_eager)
     if not flags.model:
         return
@@ -87,7 +92,7 @@ def _findings(flags: EngineFlags, platform: Platform) -> Iterator[Finding]:
     yield all_answered(answers)
     if platform.compiled:
         gc.collect()
-        with Engine(**vars(replace(flags, kernels="torch", state_cache_gib=0))) as reference:
+        with Engine(**vars(replace(flags, kernels="torch", state_cache_gib=0, deterministic=False))) as reference:
             yield against_reference(answers, built_in_answers(reference), quantised=bool(flags.quantization))
 
 

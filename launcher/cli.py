@@ -11,7 +11,7 @@ import typer
 
 from ..engine.checks.startup import check_at_startup
 from ..engine.decisions.errors import RequestError
-from ..engine.engine import Engine
+from ..engine.engine import Engine, check_ranks
 from ..errors import StartupError
 from ..server import serving
 from ..server.local import one_engine
@@ -57,9 +57,9 @@ def serve(
         int, _server_flag("How long SIGTERM waits for the requests in hand.", min=0)
     ] = Settings.shutdown_grace_seconds,
     data_parallel_size: Annotated[
-        int | None, _server_flag("Replicas, with one GPU each.", "--data-parallel-size", "-dp", min=1)
+        int | None, _server_flag("Replicas, each with GPUs of its own.", "--data-parallel-size", "-dp", min=1)
     ] = None,
-    device_ids: Annotated[str | None, _server_flag("A GPU for each replica, as in 0,1.")] = None,
+    device_ids: Annotated[str | None, _server_flag("The GPUs to use, as in 0,1.")] = None,
     ray_address: Annotated[str | None, _server_flag("Run the replicas on this Ray cluster: HOST:PORT or auto.")] = None,
     log_level: Annotated[LogLevel, _server_flag("debug logs a line for each request.")] = "info",
     verbose: Annotated[bool, _server_flag("--log-level debug.", "-v")] = False,
@@ -71,12 +71,13 @@ def serve(
     logging.getLogger("oneread").setLevel("DEBUG" if verbose else log_level.upper())
     limits = max_queue, max_queued_tokens, max_request_bytes, forward_timeout_seconds, shutdown_grace_seconds
     settings, start = Settings(keys, served_model_name, *limits), partial(_start_checked, flags)
-    count = choose_devices(data_parallel_size, device_ids, ray_address)
+    check_ranks(ranks := flags.tensor_parallel_size)
+    count = choose_devices(data_parallel_size, device_ids, ray_address, ranks)
     if count == 1 and ray_address is None:
         serving.serve(one_engine(start, settings), host, port, settings)
     else:
         settle_interpreter()
-        fleet = replicas(start, settings, count, ray_address, flags.platform, flags.deterministic)
+        fleet = replicas(start, settings, count, ray_address, flags.platform, flags.deterministic, ranks)
         serving.serve(fleet, host, port, settings)
 
 

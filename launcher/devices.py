@@ -8,16 +8,17 @@ from typer import BadParameter
 from ..platforms.device import VISIBLE
 
 
-def choose_devices(replicas: int | None, device_ids: str | None, ray_address: str | None) -> int:
+def choose_devices(replicas: int | None, device_ids: str | None, ray_address: str | None, ranks: int = 1) -> int:
     """Hide every other GPU, which works only before torch first uses one. Returns the number of replicas."""
     shown = next((os.environ[name] for name in VISIBLE if name in os.environ), None)
     if device_ids is not None:
         if ray_address is not None:
             raise BadParameter("with --ray-address, the cluster chooses the GPUs", param_hint="--device-ids")
         chosen = _among(shown, _parsed(device_ids))
-        if replicas not in (None, len(chosen)):
-            raise BadParameter(f"-dp is {replicas}, and it names {len(chosen)}", param_hint="--device-ids")
-        replicas, shown = len(chosen), ",".join(chosen)
+        if len(chosen) != (replicas or len(chosen) // ranks) * ranks:
+            sizes = [f"-dp is {replicas}"] * bool(replicas) + [f"-tp is {ranks}"] * (ranks > 1)
+            raise BadParameter(f"{', '.join(sizes)}, and it names {len(chosen)}", param_hint="--device-ids")
+        replicas, shown = len(chosen) // ranks, ",".join(chosen)
     if shown is not None:
         os.environ.update(dict.fromkeys(VISIBLE, shown))
     return replicas or 1

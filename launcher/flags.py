@@ -49,6 +49,9 @@ class EngineFlags:
     state_cache_gib: Annotated[float | None, _flag("Memory for states of earlier requests. 0 keeps none.")] = None
     enforce_eager: Annotated[bool, _flag("Capture no graphs.", "--enforce-eager")] = False
     deterministic: Annotated[bool, _flag("Use only kernels that give the same bits in any batch.")] = True
+    tensor_parallel_size: Annotated[
+        int, _flag("GPUs that share one model: 1, 2 or 4.", "--tensor-parallel-size", "-tp")
+    ] = 1
 
     def start(self) -> Engine:
         engine = Engine(**vars(self))

@@ -4,7 +4,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..engine.engine import check_slab
+from ..engine.engine import check_ranks, check_slab
 from ..engine.model.checkpoint import Checkpoint
 from ..engine.model.config import DecoderConfig
 from ..engine.tuning import tune as measure
@@ -19,9 +19,10 @@ SHOWN_ROWS = (64, 256, 1024)  # and the most
 def tune(flags: EngineFlags) -> None:
     """Find this GPU's fastest kernels for a model, and keep them for later starts. Downloads no weights."""
     check_slab(flags.max_num_batched_tokens)
+    check_ranks(flags.tensor_parallel_size)
     platform = select_platform(flags.platform, flags.kernels, flags.dtype, flags.quantization)
     config = Checkpoint.open(flags.model, flags.revision).parse(DecoderConfig, "config.json")
-    table = measure(config, platform, flags.max_num_batched_tokens)
+    table = measure(config, platform, flags.max_num_batched_tokens, flags.tensor_parallel_size)
     Console().print(_summary(table))
     print(f"Stored in {table.store()}")
 

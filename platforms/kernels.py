@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ..errors import StartupError
 from ..kernels_torch import attention, conv, delta_rule, int8, linear, norm, pages, readout, rope, sample
 from ..kernels_torch.attention import Attention
 from ..kernels_torch.delta_rule import Gates
-from ..kernels_torch.int8 import Int8Rows
+from ..kernels_torch.int8 import GatedQuantise, Int8Rows, Quantise
 from ..kernels_torch.linear import Gemm
 from ..kernels_torch.rope import HeadNorm, KeyValues, Rotary
 from ..kernels_torch.sample import Sampling
@@ -25,12 +26,13 @@ from .tuning_table import TuningTable
 @dataclass(frozen=True)
 class Kernels:
     linear: Gemm
+    add_sums: Callable[[Tensor, Tensor, Tensor, Tensor, Rows[Tensor]], Tensor]
     layer_norm: Callable[[Tensor, Tensor, Tensor, float, torch.dtype, Rows[Tensor]], Tensor]
     rms_norm: Callable[[Tensor, Tensor, float, torch.dtype, Rows[Tensor]], Tensor]
     gated_norm: Callable[[Tensor, Tensor, Tensor, float, Rows[Tensor]], Tensor]
-    quantise: Callable[[Tensor, Rows[Tensor]], Int8Rows]
+    quantise: Quantise
     rms_norm_int8: Callable[[Tensor, Tensor, float, torch.dtype, bool, Rows[Tensor]], Int8Rows]
-    gated_norm_int8: Callable[[Tensor, Tensor, Tensor, float, Rows[Tensor]], Int8Rows]
+    gated_norm_int8: GatedQuantise
     rope: Callable[[Tensor, Tensor, Tensor, HeadNorm | None, Rotary, KeyValues, Tokens[Tensor]], Tensor]
     move_pages: Callable[[KeyValues, KeyValues, Tensor], None]
     attention: Attention
@@ -45,6 +47,13 @@ class Kernels:
         """Each op's kernel set, such as {"conv": "triton"}, read off the function that will run."""
         return {op.name: _source(getattr(self, op.name)) for op in fields(self)}
 
+    def tiled_for(self, heads: int, kv_heads: int, value_heads: int) -> "Kernels":
+        """For a rank that has only some of so many heads. Triton orders a head's sum by the shape of its tile."""
+        whole = {"rope": (heads, kv_heads), "gated_norm_int8": value_heads}
+        ours = [op for op in whole if self.sources()[op] == "triton"]
+        pinned: dict[str, Any] = {op: partial(getattr(self, op), tile_heads=whole[op]) for op in ours}
+        return replace(self, **pinned)
+
 
 def batch_invariant(sources: Mapping[str, str]) -> bool:
     """Of `Kernels.sources()`. Vendor kernels make no such promise."""
@@ -54,6 +63,7 @@ def batch_invariant(sources: Mapping[str, str]) -> bool:
 def torch_kernels() -> Kernels:
     return Kernels(
         linear=linear.linear,
+        add_sums=linear.add_sums,
         layer_norm=norm.layer_norm,
         rms_norm=norm.rms_norm,
         gated_norm=norm.gated_norm,
@@ -87,6 +97,7 @@ def triton_kernels(tiles: Tiles, more_gemms: Sequence[Candidate] = (), table: Tu
             readout,
             rope,
             sample,
+            sums,
         )
     except ImportError as error:
         raise StartupError(
@@ -101,6 +112,7 @@ def triton_kernels(tiles: Tiles, more_gemms: Sequence[Candidate] = (), table: Tu
             gemms.append(Candidate("triton", f"{tile.rows}x{tile.columns}", precision, alone, most_rows=tile.most_rows))
     return Kernels(
         linear=Gemms([*gemms, *more_gemms], table or TuningTable(device="")),
+        add_sums=partial(sums.add_sums, launch=tiles.rowwise),
         layer_norm=partial(norm.layer_norm, launch=tiles.rowwise),
         rms_norm=partial(norm.rms_norm, launch=tiles.rowwise),
         gated_norm=partial(norm.gated_norm, launch=tiles.rowwise),
@@ -120,5 +132,8 @@ def triton_kernels(tiles: Tiles, more_gemms: Sequence[Candidate] = (), table: Tu
 
 
 def _source(kernel: Callable[..., object]) -> str:
-    module: str = getattr(kernel, "func", kernel).__module__
-    return getattr(kernel, "source", None) or module.split(".")[-2].removeprefix("kernels_")
+    if source := getattr(kernel, "source", None):
+        return str(source)
+    if isinstance(kernel, partial):
+        return _source(kernel.func)
+    return kernel.__module__.split(".")[-2].removeprefix("kernels_")

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..errors import StartupError
 from ..kernels_torch.int8 import Int8Weight
 from .device import Device
+from .group import Group
 from .kernels import Kernels
 
 Quantization = Literal["int8"]
@@ -24,6 +25,7 @@ class Platform:
     dtype: torch.dtype
     kernels: Kernels
     quantization: Quantization | None = None  # of the decoder's projections
+    group: Group | None = None  # the ranks among which the decoder is split
 
     @property
     def is_gpu(self) -> bool:
@@ -56,9 +58,14 @@ class Platform:
         padding = ROW_PADDING if crowded and columns * self.dtype.itemsize % crowded == 0 else 0
         return self.empty(rows, columns + padding)[:, :columns].copy_(weight)
 
-    def pack_int8(self, weight: Tensor) -> Int8Weight:
-        """Compiled kernels get each panel in one piece, so a tile is one run of memory. torch wants whole rows."""
+    def pack_int8(self, weight: Tensor, channels: slice | None = None) -> Int8Weight:
+        """Compiled kernels get each panel in one piece, so a tile is one run of memory. torch wants whole rows.
+
+        Only the `channels` are kept, with the scales of the whole rows.
+        """
         packed = Int8Weight.of(weight.to(self.device.place))
+        if channels:
+            packed = Int8Weight.in_panels(packed.matrix[:, channels].clone(), packed.scales)
         return replace(packed, panels=packed.panels.contiguous()) if self.compiled else packed
 
     def check_shapes(self, widths: Iterable[int], head_sizes: Iterable[int]) -> None:

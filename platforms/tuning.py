@@ -141,7 +141,7 @@ def _random(platform: Platform, *shape: int) -> Tensor:
 
 def _output(platform: Platform, shape: GemmShape, count: int) -> Tensor:
     out = platform.empty(count, shape.columns // 2 if shape.epilogue == "swiglu" else shape.columns).fill_(1)
-    return out.float() if shape.epilogue == "add" else out
+    return out.to({"add": torch.float32, "partial": torch.int32}.get(shape.epilogue, out.dtype))
 
 
 def _rows(platform: Platform, count: int) -> Rows[Tensor]:

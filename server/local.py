@@ -23,7 +23,7 @@ class Local:
 
     @property
     def status(self) -> str:
-        if self._engine.scheduler.device_lost:
+        if self._engine.has_failed:
             return "failed"
         return "stalled" if self._engine.scheduler.step_seconds > self._longest_step else "ready"
 

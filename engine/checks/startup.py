@@ -2,10 +2,12 @@
 
 import logging
 import time
+from dataclasses import replace
 
 import torch
 
 from ...errors import StartupError
+from ...platforms.group import Group
 from ...platforms.kernels import batch_invariant
 from ..decisions.errors import RequestError
 from ..engine import Engine
@@ -28,6 +30,8 @@ def check_at_startup(engine: Engine) -> None:
         # Random weights: a kernel's faults follow its shapes, and the limits are then known to suit the values.
         probe, rows = Probe.shaped_like(model.config, model.vision, platform), min(ROWS, engine.room.slab_rows)
         cache, thoughts = engine.card.reads_state_once, engine.room.thought_tokens > 0
+        if engine.team:  # a rank's shapes and ops
+            platform = replace(platform, group=Group(0, engine.team.group.size))
         findings += probe.check_ops(platform, every_gemm=False, rows=rows, cache=cache, thoughts=thoughts)
     except (torch.OutOfMemoryError, RequestError):  # a runner turns the first into the second
         log.warning("Too little memory is left to check each kernel. `oneread check` with the same flags does that.")
@@ -42,7 +46,7 @@ def check_at_startup(engine: Engine) -> None:
 
 def same_bits_in_company(engine: Engine) -> list[Finding]:
     """The whole model as it serves, graphs and all: one question alone, and then in larger batches."""
-    if not batch_invariant(engine.platform.kernels.sources()):
+    if not batch_invariant(engine.card.conditions.kernels):
         return []
     question, longest = segment(33), min(engine.room.slab_rows, engine.model.config.max_position_embeddings) - 33
     forests = [[question], *([segment(rows), question] for rows in sorted({min(each, longest) for each in COMPANY}))]

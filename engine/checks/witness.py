@@ -39,11 +39,11 @@ class Witness:
     def findings(self) -> list[Finding]:
         return sorted(self._worst.values())
 
-    def call(self, op: str, source: str, arguments: tuple[Any, ...]) -> Any:
+    def call(self, op: str, source: str, arguments: tuple[Any, ...], launch: dict[str, Any]) -> Any:
         if op == "linear":
             return self._linear(*arguments)
         copies, before = list(map(_widened, arguments)), [part.clone() for part in _memories(arguments)]
-        expected, actual = getattr(self.reference, op)(*copies), getattr(self.selected, op)(*arguments)
+        expected, actual = getattr(self.reference, op)(*copies), getattr(self.selected, op)(*arguments, **launch)
         errors = list(map(_memory_error, _memories(arguments), _memories(copies), before))
         if op == "readout":
             asked = torch.arange(actual.shape[1], device=actual.device) < arguments[-1][:, 1:]
@@ -54,7 +54,7 @@ class Witness:
             rows = next(each for each in arguments if isinstance(each, Rows | Tokens))
             errors.append(_result_error(actual, expected, rows.rows if isinstance(rows, Tokens) else rows))
         limit = QUANTISED if isinstance(actual, Int8Rows) else CHAINED if op == "delta_rule" else ROUNDED
-        self._note(Finding(op, source, max(errors), limit))
+        self._note(Finding(op, source, max(errors), 0 if op == "add_sums" else limit))
         return actual
 
     def _linear(
@@ -62,7 +62,9 @@ class Witness:
     ) -> None:
         gemms, shape, live = self.selected.linear, GemmShape.of(x, weight, epilogue), int(rows.count)
         assert isinstance(gemms, Gemms), "the torch kernels need no witness"
-        start = out.clone() if epilogue == "add" else torch.full_like(out, torch.nan)
+        is_partial = epilogue == "partial"
+        start = out.clone() if epilogue == "add" else torch.full_like(out, -1 if is_partial else torch.nan)
+        live *= rows.planes if is_partial else 1
         expected, chosen = _widened(start), gemms.choose(shape, len(x), rows.planes)
         self.reference.linear(_widened(x), _widened(weight), bias, expected, epilogue, rows)
         residual = start[:live] if epilogue == "add" else 0  # a large one would hide a wrong product
@@ -90,8 +92,8 @@ class _Watched:
     source: str  # `Kernels.sources` reads it
     witness: Witness
 
-    def __call__(self, *arguments: Any) -> Any:
-        return self.witness.call(self.op, self.source, arguments)
+    def __call__(self, *arguments: Any, **launch: Any) -> Any:
+        return self.witness.call(self.op, self.source, arguments, launch)
 
 
 def largest_gap(first: Tensor, second: Tensor) -> float:
@@ -143,7 +145,7 @@ def _result_error(actual: Any, expected: Any, rows: Rows[Tensor]) -> float:
 
 def _row_error(actual: Tensor, expected: Tensor) -> float:
     """Row by row, so that one wrong row cannot hide among right ones."""
-    actual, expected = actual.float().flatten(1), expected.flatten(1)
+    actual, expected = actual.float().flatten(1), expected.float().flatten(1)
     return _largest((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(torch.finfo().tiny))
 
 

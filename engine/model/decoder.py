@@ -13,6 +13,7 @@ from .config import DecoderConfig, LayerType
 from .layers import MLP, Head, RMSNorm
 from .mixers import Attention, DeltaNet, Mixer, Part, Pass
 from .rotary import rotary_tables
+from .share import share_of
 from .weights import Weights, within
 
 Result = TypeVar("Result")
@@ -55,6 +56,7 @@ class Decoder:
     def __init__(
         self, weights: Weights, readout: Tensor, config: DecoderConfig, platform: Platform, head: Head | None = None
     ) -> None:
+        weights, config, platform = share_of(weights, config, platform)
         rotary = rotary_tables(config, platform.device.place)
         self.embedding = weights("embed_tokens.weight")
         self.layers = [

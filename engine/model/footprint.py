@@ -11,6 +11,7 @@ from ...errors import StartupError
 from ...kernels_torch.int8 import PANEL
 from ...platforms import Platform
 from .config import DecoderConfig, Shape
+from .share import rank_config
 from .vision import GEMM_DEPTH
 from .vision_config import VisionConfig
 
@@ -20,10 +21,11 @@ log = logging.getLogger(__name__)
 
 
 def check_memory(
-    name: str, config: DecoderConfig, vision: VisionConfig | None, platform: Platform, dummy: bool
+    name: str, config: DecoderConfig, vision: VisionConfig | None, platform: Platform, dummy: bool, ranks: int = 1
 ) -> None:
     """Refuse a model whose weights alone cannot fit, and name a precision in which they would."""
-    needed, free = loaded_bytes(config, vision, platform, dummy), platform.free_memory()
+    config, free = rank_config(config, ranks), platform.free_memory() // (1 if platform.is_gpu else ranks)
+    needed = loaded_bytes(config, vision, platform, dummy)
     precision = platform.precision
     if config.quantization_config and not dummy:
         log.warning(
@@ -32,7 +34,8 @@ def check_memory(
         )
     if needed <= free:
         return
-    message = f"the weights of {name} take {_size(needed)} in {precision}, and {platform.device.name} has "
+    where = f" on each of {ranks} ranks" if ranks > 1 else ""
+    message = f"the weights of {name} take {_size(needed)} in {precision}{where}, and {platform.device.name} has "
     message += f"{_size(free)} free."
     for flag, smaller in (
         ("--dtype bfloat16", replace(platform, dtype=torch.bfloat16)),

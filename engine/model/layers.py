@@ -1,13 +1,17 @@
 """The layers that work on each row alone."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from ...kernels_torch.int8 import Int8Rows
+from ...kernels_torch.int8 import Int8Rows, Int8Weight
 from ...kernels_torch.linear import Activation, Epilogue, Weight
 from ...kernels_torch.sample import Sampling
 from ...kernels_torch.tables import Rows
 from ...platforms import Platform
+from ...platforms.group import Group
 from .config import DecoderConfig
 from .weights import Weights
 
@@ -47,9 +51,60 @@ class Int8Linear(Linear):
         return x if isinstance(x, Int8Rows) else self.platform.kernels.quantise(x, rows)
 
 
+class SplitLinear(Linear):
+    """A rank's input channels. The ranks' products are added in fp32, which rounds otherwise than one GPU does."""
+
+    def __init__(self, weight: Tensor, platform: Platform, group: Group) -> None:
+        self.group, self.channels = group, group.part(weight.shape[1])
+        super().__init__(weight, platform)
+
+    def add_to(self, residual: Tensor, x: Activation, rows: Rows[Tensor]) -> None:
+        super().add_to(product := torch.zeros_like(residual), x, rows)
+        self.group.add_up(product)
+        residual += product
+
+    def _packed(self, weight: Tensor) -> Weight:
+        return self.platform.pack(weight[:, self.channels])
+
+
+class SplitInt8Linear(SplitLinear):
+    """With the whole rows' scales, the ranks' int32 sums add up to exactly one GPU's."""
+
+    weight: Int8Weight
+
+    def add_to(self, residual: Tensor, x: Activation, rows: Rows[Tensor]) -> None:
+        kernels = self.platform.kernels
+        if not isinstance(x, Int8Rows):
+            x = on_shared_scales(partial(kernels.quantise, x, rows), self.group)
+        sums = residual.new_empty(len(x.values), self.outputs, dtype=torch.int32)
+        kernels.linear(x, self.weight, None, sums, "partial", rows)
+        self.group.add_up(sums)
+        kernels.add_sums(residual, sums, x.scales, self.weight.scales, rows)
+
+    def _packed(self, weight: Tensor) -> Weight:
+        return self.platform.pack_int8(weight, self.channels)
+
+
+def on_shared_scales(quantise: Callable[..., Int8Rows], group: Group | None) -> Int8Rows:
+    """A rank has only a part of each row. It quantises that twice: to find its scale, and then with the largest."""
+    own = quantise()
+    if not group:
+        return own
+    scales = own.scales.abs()
+    group.take_largest(scales.view(torch.int32))  # as integers they rank NaN above all
+    return quantise(scales)
+
+
 def projection(weight: Tensor, platform: Platform) -> Linear:
     """One of the decoder's large matrices, which alone are quantised."""
     return (Int8Linear if platform.quantization else Linear)(weight, platform)
+
+
+def closing(weight: Tensor, platform: Platform) -> Linear:
+    """The projection that ends a mixer or an MLP. This is where ranks meet."""
+    if not platform.group:
+        return projection(weight, platform)
+    return (SplitInt8Linear if platform.quantization else SplitLinear)(weight, platform, platform.group)
 
 
 class RMSNorm:
@@ -72,7 +127,7 @@ class MLP:
     def __init__(self, weights: Weights, platform: Platform) -> None:
         alternating = torch.stack([weights("gate_proj.weight"), weights("up_proj.weight")], 1).flatten(0, 1)
         self.gate_up = projection(alternating, platform)
-        self.down = projection(weights("down_proj.weight"), platform)
+        self.down = closing(weights("down_proj.weight"), platform)
 
     def add_to(self, residual: Tensor, x: Activation, rows: Rows[Tensor]) -> None:
         self.down.add_to(residual, self.gate_up(x, rows, "swiglu"), rows)

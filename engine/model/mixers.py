@@ -5,6 +5,7 @@ A mixer works in two phases. `project` runs on every slab first, and leaves in `
 decoding goes the same way, with kernels of its own for the mixing.
 """
 
+from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -17,7 +18,7 @@ from ...kernels_torch.slots import Slots
 from ...kernels_torch.tables import HISTORY, PAGE, Batch, Slab, Step
 from ...platforms import Platform
 from .config import DecoderConfig
-from .layers import Linear, norm_gain, projection
+from .layers import Linear, closing, norm_gain, on_shared_scales, projection
 from .weights import Weights
 
 Memory = TypeVar("Memory")
@@ -57,7 +58,7 @@ class Attention:
         query, *gate = weights("q_proj.weight").view(self.heads, -1, self.dim, config.hidden_size).unbind(1)
         parts = [query, weights("k_proj.weight"), weights("v_proj.weight"), *gate]
         self.qkv_gate = projection(torch.cat([part.flatten(0, -2) for part in parts]), platform)
-        self.out = projection(weights("o_proj.weight"), platform)
+        self.out = closing(weights("o_proj.weight"), platform)
         head_bytes = self.dim * platform.dtype.itemsize
         self.bytes_per_row = (self.qkv_gate.outputs // self.dim + self.heads + 2 * self.kv_heads) * head_bytes
         self.bytes_per_page = 2 * self.kv_heads * PAGE * head_bytes
@@ -109,7 +110,9 @@ class DeltaNet:
         self.qkv_z = projection(torch.cat([weights("in_proj_qkv.weight"), weights("in_proj_z.weight")]), platform)
         # Never quantised: an error in a gate compounds over every later token.
         self.a_b = Linear(torch.cat([weights("in_proj_a.weight"), weights("in_proj_b.weight")]), platform)
-        self.out = projection(weights("out_proj.weight"), platform)
+        # A rank computes every head's gates, because BLAS would round fewer in another way.
+        self.own_gates = platform.group.part(self.a_b.outputs // 2) if platform.group else slice(None)
+        self.out = closing(weights("out_proj.weight"), platform)
         self.taps = weights("conv1d.weight")[:, 0].T.float().contiguous().unflatten(1, (-1, self.dim))
         self.decay_rate, self.decay_bias = -weights("A_log").float().exp(), weights("dt_bias").float()
         self.gain = weights("norm.weight").float()  # this norm alone stores its gain whole
@@ -124,7 +127,7 @@ class DeltaNet:
         return DeltaNetMemory(*map(Slots, own, self.kept))
 
     def project(self, x: Activation, memory: DeltaNetMemory, slab: Part) -> tuple[Tensor, Tensor, Gates]:
-        a, b = self.a_b(x, slab.rows).chunk(2, 1)
+        a, b = self.a_b(x, slab.rows).unflatten(1, (2, -1))[..., self.own_gates].unbind(1)
         qkv, z = self.qkv_z(x, slab.rows).unflatten(1, (-1, self.dim)).tensor_split([-self.heads], 1)
         return qkv, z, Gates(a, b, self.decay_rate, self.decay_bias)
 
@@ -140,7 +143,8 @@ class DeltaNet:
         else:
             mixed = self.kernels.delta_rule(q, k, v, gates, memory.states, slab)
         if self.platform.quantization:
-            return self.kernels.gated_norm_int8(mixed, z, self.gain, self.eps, slab.rows)
+            quantise = partial(self.kernels.gated_norm_int8, mixed, z, self.gain, self.eps, slab.rows)
+            return on_shared_scales(quantise, self.platform.group)
         return self.kernels.gated_norm(mixed, z, self.gain, self.eps, slab.rows).flatten(1)
 
     def _slots(self, count: int) -> tuple[Tensor, Tensor]:

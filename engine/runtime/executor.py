@@ -47,7 +47,10 @@ class Executor:
         self._pool = torch.cuda.graph_pool_handle() if capacity.graphs and self.platform.compiled else None
         if self.platform.compiled:
             self._warm_up()
-        self.stepper = Stepper(decoder, capacity.thoughts, capacity.pages, self._pool) if capacity.thoughts else None
+        self.stepper = self._make_stepper() if capacity.thoughts else None
+
+    def free_memory(self) -> int:
+        return self.platform.free_memory()
 
     def plan(self, forest: Sequence[Segment], reuse: Reuse | None = None, bucket: Size | None = None) -> Plan:
         buckets = [bucket] if bucket else self.buckets
@@ -60,6 +63,9 @@ class Executor:
         steps = self._forward(layout, tables, pictures)
         outputs = yield from paced(steps, self.platform.device.place, layout.own_rows)
         return [output.cpu().numpy() for output in outputs]
+
+    def _make_stepper(self) -> Stepper:
+        return Stepper(self.decoder, self.capacity.thoughts, self.capacity.pages, self._pool)
 
     def _forward(self, layout: Layout, tables: Ints, pictures: Sequence[Shown]) -> Steps[list[Tensor]]:
         batch = layout.view(torch.from_numpy(tables).to(self.platform.device.place))

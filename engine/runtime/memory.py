@@ -30,7 +30,7 @@ class Room:
         executor = runner.executor
         row, slab_rows = int(ALLOWANCE * executor.decoder.bytes_per_row), executor.buckets[-1].rows
         cache, token = (runner.encoder.cache_bytes, runner.encoder.bytes_per_token) if runner.encoder else (0, 0)
-        spare = runner.platform.free_memory() - WORKING_SLABS * slab_rows * row - cache
+        spare = executor.free_memory() - WORKING_SLABS * slab_rows * row - cache
         pages = executor.capacity.pages - LASTING_PAGES - SEGMENTS if runner.thinking else 0
         return cls(spare, row, token, slab_rows, min(pages * PAGE, executor.decoder.config.max_position_embeddings))
 

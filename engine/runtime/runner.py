@@ -21,7 +21,6 @@ from .thinking import Thinking
 class Runner:
     def __init__(self, executor: Executor, encoder: Encoder | None = None) -> None:
         self.executor, self.encoder, self.platform = executor, encoder, executor.platform
-        self.capacity, self.weight_bytes, self.graphs = executor.largest_batch, executor.weight_bytes, executor.graphs
         capacity = executor.capacity
         self.cache = StateCache(capacity.slots, capacity.pages, capacity.keeps_states)
         self.thinking = Thinking(executor.stepper, self.cache, capacity.thoughts) if executor.stepper else None

@@ -13,9 +13,9 @@ THINKING_SHARE = 0.4  # of what the cache then leaves
 THOUGHT_SLOTS, THOUGHT_PAGES = 2, 80  # for a thought of 4,096 tokens, and a state of its own of 1,000
 
 
-def with_cache(capacity: Capacity, decoder: Decoder, asked: int | None, causal: bool) -> Capacity:
+def with_cache(capacity: Capacity, decoder: Decoder, free: int, asked: int | None, causal: bool) -> Capacity:
     """States get `asked` bytes, half for slots and half for pages. Thoughts add to that, and lend it while idle."""
-    free, per_slot, per_page = decoder.platform.free_memory(), decoder.bytes_per_slot, decoder.bytes_per_page
+    per_slot, per_page = decoder.bytes_per_slot, decoder.bytes_per_page
     size = min(int(free * CACHE_SHARE), LARGEST_DEFAULT_CACHE) if asked is None else asked
     if size > free:
         raise StartupError(

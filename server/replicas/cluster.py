@@ -1,4 +1,4 @@
-"""Starting a Ray for this machine alone, or joining one. Each yields whether replicas take a GPU."""
+"""Starting a Ray for this machine alone, or joining one, for so many devices. Each yields whether they are GPUs."""
 
 import logging
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def own(count: int, platform: PlatformName) -> Iterator[bool]:
     gpus = 0 if platform == "cpu" else torch.cuda.device_count()
     if gpus < count and (gpus or platform not in ("auto", "cpu")):
-        raise StartupError(f"{count} replicas need {count} GPUs, and torch finds {gpus}")
+        raise StartupError(f"the replicas need {count} GPUs, and torch finds {gpus}")
     if ray_constants.ENABLE_RAY_CLUSTER:
         raise StartupError("Ray was imported before oneread could keep it to this machine")
     with no_dashboard():

@@ -37,8 +37,9 @@ def replicas(
     ray_address: str | None,
     platform: PlatformName,
     deterministic: bool,
+    ranks: int = 1,
 ) -> Iterator[Fleet]:
-    """With no address, they run on a Ray of their own."""
+    """With no address, they run on a Ray of their own. Each takes a device for each of its `ranks`."""
     if find_spec("ray") is None:
         raise StartupError("several replicas need Ray Serve. Install oneread with its extra: pip install '.[cluster]'")
     os.environ.update(ALWAYS)
@@ -48,9 +49,9 @@ def replicas(
 
     with ExitStack() as stack:
         if ray_address is None:
-            on_gpus = stack.enter_context(cluster.own(count, platform))
+            on_gpus = stack.enter_context(cluster.own(count * ranks, platform))
         else:
-            on_gpus = stack.enter_context(cluster.joined(ray_address, count, platform))
+            on_gpus = stack.enter_context(cluster.joined(ray_address, count * ranks, platform))
             stack.callback(deployment.remove, count)
-        lines = deployment.deploy(start, settings, count, on_gpus, ALWAYS)
+        lines = deployment.deploy(start, settings, count, ranks, on_gpus, ALWAYS)
         yield stack.enter_context(Fleet(lines, deterministic).watched())

@@ -77,9 +77,9 @@ class ServeLine:
 
 
 def deploy(
-    start: Callable[[], Engine], settings: Settings, count: int, on_gpus: bool, environment: dict[str, str]
+    start: Callable[[], Engine], settings: Settings, count: int, ranks: int, on_gpus: bool, environment: dict[str, str]
 ) -> list[ServeLine]:
-    resources = {"num_cpus": 0, "num_gpus": 1} if on_gpus else {"num_cpus": 1}
+    resources = {"num_cpus": 0, "num_gpus": ranks} if on_gpus else {"num_cpus": ranks}
     deployment = serve.deployment(
         Hosted,
         name="engine",

@@ -14,6 +14,7 @@ from support.checkpoints import QWEN
 
 MATRIX_KERNELS = {"_gemm", "_attention", "_solve", "_scan", "_twig", "_quantise", "_gated_quantise", "_attend"}
 ROW_KERNELS = {"_norm", "_gated_norm", "_rope", "_conv", "_move_pages", "_readout", "_join", "_delta_step", "_sample"}
+ROW_KERNELS |= {"_add_sums"}
 
 
 def qwen(hidden, inner, heads, kv_heads, value_heads):
@@ -48,6 +49,7 @@ INT8 = {"quantization": "int8"}
 SHAPES = [
     qwen(5120, 17408, 24, 4, 48) | tower(1152, 4304, 16, 5120),
     qwen(5120, 17408, 24, 4, 48) | INT8 | {"thoughts": 64},
+    qwen(5120, 17408, 24, 4, 48) | INT8 | {"thoughts": 1, "ranks": 4},
     qwen(1024, 3584, 8, 2, 16) | INT8,
     qwen(4096, 12288, 16, 4, 32) | tower(1152, 4304, 16, 4096),
     qwen(2560, 9216, 16, 4, 32) | tower(1024, 4096, 16, 2560) | {"thoughts": 2},
@@ -61,7 +63,7 @@ SHAPES = [
 @functools.cache
 def report(target):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    shapes = SHAPES if target == "gfx942" else SHAPES[:2]
+    shapes = SHAPES if target == "gfx942" else SHAPES[:3]
     command = [sys.executable, "-m", "support.compile_report", target, json.dumps(shapes)]
     run = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
@@ -103,6 +105,16 @@ def test_nvidia_kernels_use_tensor_cores_and_fit_shared_memory(target, instructi
             used -= {"mma"} - {instruction}
         assert used == ({"mma" if name == "_attend" else instruction} if name in MATRIX_KERNELS else set()), kernel
         assert kernel["shared_bytes"] <= limit, kernel
+
+
+@pytest.mark.parametrize("target", [pytest.param("gfx942", marks=pytest.mark.gfx942), "sm_90"])
+@pytest.mark.parametrize(("name", "heads"), [("_rope", 24), ("_conv", 80), ("_gated_quantise", 48)])
+def test_a_rank_sums_each_head_in_the_layout_of_one_gpu(target, name, heads):
+    def sums(count):
+        kernels = (each for each in report(target)["kernels"] if each["name"] == name)
+        return {tile for each in kernels if each["constants"]["HEADS"] == count for tile in each["float_sums"]}
+
+    assert sums(heads // 4) == sums(heads) != set()
 
 
 @pytest.mark.parametrize("target", [pytest.param("gfx942", marks=pytest.mark.gfx942), "sm_90"])

@@ -84,3 +84,23 @@ def test_every_candidate_of_this_gpu_gives_the_same_bits(epilogue, rows, columns
     expected = product(first.run, x, weight, epilogue, slab.rows)
     assert_rows_close(expected, product(linear, x, weight, epilogue, slab.rows), slab.rows)
     assert [each.name for each in others if not product(each.run, x, weight, epilogue, slab.rows).equal(expected)] == []
+
+
+@pytest.mark.parametrize("planes", [1, 2])
+def test_parts_of_a_row_on_shared_scales_add_up_to_the_whole_products_bits(kernels, planes):
+    [slab] = tables([segment(5)], DEVICE).slabs
+    rows, x, weight = replace(slab.rows, planes=planes), activation(slab, 384), int8.Int8Weight.of(random(1040, 384))
+    x[1, 7], x[2, 300] = 50, -50
+
+    def packed(channels):
+        own = int8.Int8Weight.in_panels(weight.matrix[:, channels], weight.scales)
+        return replace(own, panels=own.panels.contiguous())
+
+    halves = {half: x[:, 192 * half : 192 * (half + 1)].contiguous() for half in range(2)}
+    scales = torch.maximum(*(kernels.quantise(part, rows).scales for part in halves.values()))
+    sums = torch.zeros(2, len(x) * planes, 1040, dtype=torch.int32, device=DEVICE)
+    for half, part in halves.items():
+        own = packed(slice(192 * half, 192 * (half + 1)))
+        kernels.linear(kernels.quantise(part, rows, scales), own, None, sums[half], "partial", rows)
+    actual = kernels.add_sums(torch.ones(len(x), 1040, device=DEVICE), sums[0] + sums[1], scales, weight.scales, rows)
+    assert actual.equal(product(kernels.linear, kernels.quantise(x, rows), packed(slice(None)), "add", rows))

@@ -16,21 +16,29 @@ from typer.testing import CliRunner
 from oneread import Engine, StartupError, platforms
 from oneread.engine.checks.probe import Probe
 from oneread.engine.checks.startup import check_at_startup
+from oneread.engine.loading import Model
+from oneread.engine.model.checkpoint import Checkpoint
 from oneread.engine.runtime import encoder
 from oneread.engine.runtime.forest import Size
 from oneread.kernels_torch.tables import NONE
 from oneread.launcher.cli import app
-from oneread.platforms import cpu, rocm
+from oneread.platforms import cpu, rocm, select_platform
 from oneread.platforms.gemms import Candidate, Gemms
+from oneread.platforms.group import Group
 from oneread.platforms.kernels import Kernels, torch_kernels
 from oneread.platforms.tuning_table import TuningTable
 from oneread.server import serving
 from support.checkpoints import write_chat
+from support.ranks import write_divisible
 from support.requests import TICKET
 
 SETTINGS = {"platform": "cpu", "kernels": "triton", "dtype": "bfloat16", "max_num_batched_tokens": 256}
 SETTINGS |= {"state_cache_gib": 0.01}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+
+
+def untiled(kernel, *arguments, tile_heads=None):
+    return kernel(*arguments)
 
 
 @pytest.fixture
@@ -43,7 +51,7 @@ def plant(monkeypatch):
     def plant(native=None, **faults):
         ops, right = {}, torch_kernels()
         for op, kernel in vars(right).items():
-            ops[op] = partial(faults[op], kernel) if op in faults else partial(kernel)
+            ops[op] = partial(untiled, partial(faults[op], kernel) if op in faults else kernel)
             ops[op].source = "triton"
         gemms = [Candidate("triton", "any", precision, ops["linear"]) for precision in ("bf16", "int8")]
         gemms += [Candidate("hip", "large", "int8", partial(native, right.linear))] if native else []
@@ -71,7 +79,7 @@ def test_with_no_model_every_op_is_checked_in_both_precisions(plant):
     plant()
     status, rows = check(*FLAGS)
     assert (status, {row[3] for row in rows}) == (0, {"ok"})
-    assert {name.partition(",")[0] for _, name, _, _ in rows} == {*vars(torch_kernels()), "same bits"}
+    assert {name.partition(",")[0] for _, name, _, _ in rows} == {*vars(torch_kernels()), "same bits"} - {"add_sums"}
     assert {row[0] for row in rows} == {"bfloat16", "int8"}
 
 
@@ -135,10 +143,26 @@ FAULTS = {
 }
 
 
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    return write_divisible(tmp_path_factory.mktemp("checking") / "thinker")
+
+
+def test_a_ranks_own_ops_are_checked_too(plant, thinker):
+    plant(add_sums=lambda kernel, residual, sums, *rest: kernel(residual, sums + 1, *rest))
+    platform = select_platform("cpu", "triton", "bfloat16", "int8")
+    probe = Probe.of(Model.open(Checkpoint.open(thinker, None), platform, "auto"))
+    findings = probe.check_ops(replace(platform, group=Group(0, 2)))
+    assert [each.check for each in findings if not each.passed] == ["add_sums"]
+
+
 @pytest.mark.parametrize("op", FAULTS)
-def test_the_short_check_names_the_faulty_op(plant, tiny, op):
+def test_the_short_check_names_the_faulty_op(plant, thinker, op):
     plant(**{op: FAULTS[op]})
-    with Engine(tiny, quantization="int8", **SETTINGS) as engine, pytest.raises(StartupError) as refusal:
+    with (
+        Engine(thinker, quantization="int8", max_thoughts=2, **SETTINGS) as engine,
+        pytest.raises(StartupError) as refusal,
+    ):
         check_at_startup(engine)
     assert re.search(rf"[:;] {op}(, int8)? \(triton\) is off by", str(refusal.value))
 

@@ -51,6 +51,13 @@ def test_bad_ids(replicas, ids, address, cause):
         choose_devices(replicas, ids, address)
 
 
+def test_each_replica_takes_an_id_for_each_of_its_ranks():
+    assert [choose_devices(None, "0,1,2,3", None, ranks) for ranks in (2, 4)] == [2, 1]
+    for replicas, ids, cause in [(None, "0", "-tp is 2, and it names 1"), (2, "0,1", "-dp is 2, -tp is 2, and")]:
+        with pytest.raises(BadParameter, match=cause):
+            choose_devices(replicas, ids, None, 2)
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"), [("-dp 1 --device-ids 0", "./nowhere is not a folder"), ("-dp 2", r"\[cluster\]")]
 )

@@ -27,6 +27,7 @@ from oneread.kernels_torch.int8 import PANEL, Int8Weight
 from oneread.kernels_torch.sample import Sampling
 from oneread.platforms import Platform, cuda, rocm
 from oneread.platforms.device import Device
+from oneread.platforms.group import Group
 from oneread.platforms.kernels import triton_kernels
 from support.forests import segment
 
@@ -66,6 +67,13 @@ def compiled_kernels():
     return [kernel for each in functions for cache in each.device_caches.values() for kernel in cache[0].values()]
 
 
+def float_sums(ir):
+    """The shape and layout of each tile that is reduced in fp32. They decide the order of its sum."""
+    layouts = dict(re.findall(r"^(#\w+) = (.+)$", ir, re.MULTILINE))
+    tiles = re.findall(r"\}\) : \(tensor<(\w+)xf32, (#\w+)>\)", ir)
+    return sorted({f"{shape} {layouts[layout]}" for shape, layout in tiles})
+
+
 def describe(kernel):
     names = kernel.src.fn.arg_names
     report = {
@@ -73,6 +81,8 @@ def describe(kernel):
         "constants": {names[path[0]]: value for path, value in kernel.src.constants.items()},
         "shared_bytes": kernel.metadata.shared,
     }
+    if kernel.name in ("_rope", "_conv", "_gated_quantise"):
+        report["float_sums"] = float_sums(kernel.asm["ttgir"])
     if assembly := kernel.asm.get("amdgcn"):
         numbers = dict(re.findall(r"\.(\w+):\s+(\d+)$", assembly, re.MULTILINE))
         report |= {key: int(numbers[key]) for key in ("vgpr_count", "vgpr_spill_count", "private_segment_fixed_size")}
@@ -106,7 +116,8 @@ def main(target_name, configs):
     torch.Tensor.copy_ = lambda self, source, non_blocking=False: self
     Int8Weight.of = blank_int8
     for file in configs:
-        platform = Platform(device, torch.bfloat16, triton_kernels(tiles), file.get("quantization"))
+        group = Group(0, file["ranks"]) if "ranks" in file else None
+        platform = Platform(device, torch.bfloat16, triton_kernels(tiles), file.get("quantization"), group)
         config, encoder = DecoderConfig.model_validate(file), None
         head = Head(torch.empty(248_320, config.hidden_size, dtype=torch.bfloat16), Sampling(0.6, 20, 0.95), platform)
         decoder = Decoder(blank_weights(config), torch.empty(255, config.hidden_size), config, platform, head)

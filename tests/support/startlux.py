@@ -35,13 +35,13 @@ KINDS = {  # what config.json and decision_config.json say
 }
 
 
-def write(folder, kind, **decision):
-    """Instant's head is tied, as in the small sizes. `decision` changes decision_config.json."""
+def write(folder, kind, text=None, **decision):
+    """Instant's head is tied, as in the small sizes. `text` and `decision` change the two configs."""
     tokenizer, tied = checkpoints._write_tokenizer(folder), kind == "instant"
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
     config = transformers.Qwen3_5Config(
-        text_config=checkpoints.QWEN | {"tie_word_embeddings": tied},
+        text_config=checkpoints.QWEN | {"tie_word_embeddings": tied} | (text or {}),
         vision_config=checkpoints.VISION,
         tie_word_embeddings=tied,
         **dict(zip(names, map(tokenizer.token_to_id, checkpoints.MEDIA_TOKENS), strict=True)),

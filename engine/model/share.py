@@ -1,0 +1,85 @@
+"""One rank's share of a decoder: some of each mixer's heads, and some of each MLP's columns.
+
+A rank is a smaller decoder. Its inputs and its residual stream are whole, and its mixers' and MLPs' outputs are added
+to the other ranks' (`layers.closing`).
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...errors import StartupError
+from ...kernels_torch.int8 import ROTATION
+from ...platforms import Platform
+from .config import DecoderConfig
+from .weights import Weights
+
+SPLIT = (
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+)
+BY_ROWS = ("gate_proj.weight", "up_proj.weight", "q_proj.weight", "in_proj_z.weight", "A_log", "dt_bias")
+BY_KV_HEADS = ("k_proj.weight", "v_proj.weight")
+BY_QKV = ("in_proj_qkv.weight", "conv1d.weight")  # DeltaNet's queries, then its keys, then its values
+
+
+def check_split(config: DecoderConfig, platform: Platform, ranks: int) -> None:
+    if ranks == 1:
+        return
+    # How many there are of each, and the channels that one gives to a closing projection.
+    counts = {"MLP columns": (config.intermediate_size, 1)}
+    if "full_attention" in config.layer_types:
+        counts["attention heads"] = config.num_attention_heads, config.head_dim
+        if ranks % config.num_key_value_heads:  # or each goes to several ranks
+            counts["key-value heads"] = config.num_key_value_heads, 0
+    if "linear_attention" in config.layer_types:
+        counts["DeltaNet key heads"] = config.linear_num_key_heads, 0
+        counts["DeltaNet value heads"] = config.linear_num_value_heads, config.linear_value_head_dim
+    for name, (count, width) in counts.items():
+        problem = f"tensor_parallel_size {ranks} does not suit this model: its {count} {name}"
+        if count % ranks:
+            raise StartupError(f"{problem} do not divide by {ranks}")
+        if (channels := count // ranks * width) % ROTATION and (platform.quantization or platform.compiled):
+            raise StartupError(f"{problem} leave a rank {channels} channels, which is not a multiple of {ROTATION}")
+
+
+def why_ranks_change_bits(platform: Platform) -> str | None:
+    """The cause, and the flag that avoids it."""
+    if not platform.quantization:
+        return (
+            f"in {platform.precision} each rounds its own part of a sum. Pass --quantization int8, whose sums are exact"
+        )
+    if platform.is_gpu and not platform.compiled:
+        return "on a GPU, torch's kernels order a head's sums by how many heads there are. Leave out --kernels torch"
+    return None
+
+
+def rank_config(config: DecoderConfig, ranks: int) -> DecoderConfig:
+    return config.model_copy(update={name: max(1, getattr(config, name) // ranks) for name in SPLIT})
+
+
+def share_of(weights: Weights, config: DecoderConfig, platform: Platform) -> tuple[Weights, DecoderConfig, Platform]:
+    """The closing projections stay whole, since their scales are of whole rows. So do DeltaNet's gates."""
+    if not (group := platform.group):
+        return weights, config, platform
+    keys, values = (
+        heads * config.linear_value_head_dim for heads in (config.linear_num_key_heads, config.linear_num_value_heads)
+    )
+
+    def own(tensor: Tensor) -> Tensor:
+        return tensor[group.part(len(tensor))]
+
+    def shared(name: str) -> Tensor:
+        tensor = weights(name)
+        if name.endswith(BY_KV_HEADS):
+            return own(tensor.unflatten(0, (-1, config.head_dim))).flatten(0, 1)
+        if name.endswith(BY_QKV):
+            return torch.cat([own(part) for part in tensor.split_with_sizes([keys, keys, values])])
+        return own(tensor).clone() if name.endswith(BY_ROWS) else tensor
+
+    heads = config.num_attention_heads, config.num_key_value_heads, config.linear_num_value_heads
+    return shared, rank_config(config, group.size), replace(platform, kernels=platform.kernels.tiled_for(*heads))

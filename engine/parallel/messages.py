@@ -1,0 +1,71 @@
+"""What rank 0 and the other ranks tell each other. Tensors go by the group's collectives, and not this way."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...kernels_torch.tables import Page
+from ...platforms.group import Placement
+from ..model.checkpoint import Checkpoint
+from ..model.weights import LoadFormat
+from ..runtime.forest import Ints
+from ..runtime.layout import Layout
+from ..runtime.stepper import StepRow
+
+
+class Recipe(NamedTuple):
+    """All that a rank needs to load the decoder as rank 0 does."""
+
+    checkpoint: Checkpoint
+    load_format: LoadFormat
+    platform: tuple[Any, ...]  # the arguments of `select_platform`
+    max_thoughts: int
+
+
+class Welcome(NamedTuple):
+    """A rank's first message. It answers with its device's name and its kernels."""
+
+    recipe: Recipe
+    rank: int
+    placement: Placement
+    folder: Path  # where the ranks meet
+    threads: int  # on a CPU they decide the bits
+
+
+class Measure(NamedTuple):
+    """A rank answers with its free memory."""
+
+
+class Begin(NamedTuple):
+    """`Executor.run`. The pictures' embeddings follow by broadcast."""
+
+    number: int
+    layout: Layout
+    tables: Ints
+    picture_rows: list[list[slice]]  # of each slab
+
+
+class Advance(NamedTuple):
+    """Run that pass to its next pause."""
+
+    number: int
+
+
+class Drop(NamedTuple):
+    number: int
+
+
+class Seat(NamedTuple):
+    seat: int
+    token: int
+    pages: Sequence[Page]
+
+
+class Launch(NamedTuple):
+    rows: Sequence[StepRow]
+
+
+class Failure(NamedTuple):
+    """A rank's last words."""
+
+    cause: str

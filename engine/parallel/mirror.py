@@ -1,0 +1,92 @@
+"""Three calls reach the decoder: `Executor.run`, `Stepper.seat` and `Stepper.launch`. All ranks make them in order."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ...kernels_torch.tables import Page
+from ..model.decoder import Decoder, Steps
+from ..runtime.executor import Capacity, Executor
+from ..runtime.forest import Ints
+from ..runtime.graph import Shown
+from ..runtime.layout import Layout
+from ..runtime.stepper import Stepper, StepRow
+from ..runtime.stepping import each_step_in
+from .messages import Advance, Begin, Drop, Launch, Measure, Seat
+from .team import Team
+
+
+class LeadingExecutor(Executor):
+    """Rank 0's."""
+
+    def __init__(self, decoder: Decoder, capacity: Capacity, team: Team) -> None:
+        self._team, self._numbers = team, itertools.count()
+        with team.together(capacity):
+            super().__init__(decoder, capacity)
+
+    def free_memory(self) -> int:
+        return self._team.free_memory()
+
+    def run(self, layout: Layout, tables: Ints, pictures: Sequence[Shown]) -> Steps[list[np.ndarray]]:
+        team, number = self._team, next(self._numbers)
+        with team.together(Begin(number, layout, tables, [[rows for rows, _ in shown] for shown in pictures])):
+            for _, embeddings in itertools.chain.from_iterable(pictures):
+                team.group.take_first(embeddings)
+        try:
+            steps = super().run(layout, tables, pictures)
+            return (yield from each_step_in(partial(team.together, Advance(number)), steps))
+        finally:
+            team.drop(number)
+
+    def _make_stepper(self) -> Stepper:
+        return LeadingStepper(self._team, self.decoder, self.capacity.thoughts, self.capacity.pages, self._pool)
+
+
+class LeadingStepper(Stepper):
+    """Every rank holds the whole head and gets the same draws, so all sample the same tokens."""
+
+    def __init__(self, team: Team, decoder: Decoder, seats: int, pages: int, pool: Any) -> None:
+        super().__init__(decoder, seats, pages, pool)
+        self._team = team
+
+    def seat(self, seat: int, token: int, pages: Sequence[Page]) -> None:
+        with self._team.together(Seat(seat, token, pages)):
+            super().seat(seat, token, pages)
+
+    def launch(self, rows: Sequence[StepRow]) -> Callable[[], list[int]]:
+        with self._team.together(Launch(rows)):
+            wait = super().launch(rows)
+        return self._team.together()(wait)
+
+
+def follow(decoder: Decoder, messages: Iterable[object], answer: Callable[[object], None]) -> None:
+    """Another rank's side."""
+    platform, passes = decoder.platform, dict[int, Steps[Any]]()
+
+    def shown(rows: slice) -> tuple[slice, Tensor]:
+        assert platform.group
+        platform.group.take_first(embeddings := platform.empty(rows.stop - rows.start, decoder.config.hidden_size))
+        return rows, embeddings
+
+    for message in messages:
+        match message:
+            case Measure():
+                answer(platform.free_memory())
+            case Capacity():
+                executor = Executor(decoder, message)
+            case Begin(number, layout, tables, picture_rows):
+                passes[number] = executor.run(layout, tables, [list(map(shown, each)) for each in picture_rows])
+            case Advance(number):
+                next(passes[number], None)
+            case Drop(number):
+                del passes[number]
+            case Seat() if executor.stepper:
+                executor.stepper.seat(*message)
+            case Launch(rows) if executor.stepper:
+                executor.stepper.launch(rows)
+            case _:
+                raise ValueError(f"a rank cannot follow {type(message).__name__}")

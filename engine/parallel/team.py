@@ -1,0 +1,185 @@
+"""The other ranks' processes, as rank 0 starts, watches and ends them.
+
+A rank that fails in mid-pass leaves the others in a collective, and graphs cannot move to a new group. So one failure
+ends the whole team, and only a new engine mends that.
+"""
+
+import logging
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from ...errors import StartupError
+from ...platforms import Platform
+from ...platforms.group import Connected, Placement
+from ..decisions.errors import RequestError
+from .messages import Drop, Failure, Measure, Recipe, Welcome
+
+PROGRAM = "oneread.engine.rank"
+LAST_WORDS_SECONDS = 1  # a collective may fail here just before the rank at fault is heard
+ABORT_SECONDS = 10
+
+log = logging.getLogger(__name__)
+
+
+class Team:
+    def __init__(self, placement: Placement, platform: Platform) -> None:
+        self.placement, self._platform = placement, platform
+        self.fault: str | None = None  # why the team has ended
+        self._folder = Path(tempfile.mkdtemp(prefix="oneread-ranks-"))
+        self._processes: dict[Connection, subprocess.Popen[bytes]] = {}
+        self._answers, self._dropped = SimpleQueue[Any](), deque[int]()
+        self._ending, self._ended = threading.Lock(), threading.Event()
+        self._is_serving = False
+        self._group: Connected | None = None
+        self._threads: list[threading.Thread] = []
+
+    @property
+    def group(self) -> Connected:
+        assert self._group, "the team has started"
+        return self._group
+
+    @contextmanager
+    def starting(self, recipe: Recipe) -> Iterator[None]:
+        """The block loads rank 0. If it or any other rank fails, no process is left."""
+        try:
+            self._start(recipe)
+            yield
+        except BaseException as error:
+            self.close()
+            if isinstance(error, RequestError):
+                raise StartupError(self.fault) from error
+            raise
+        self._is_serving = True
+
+    def free_memory(self) -> int:
+        """The least that any rank has. All of them size their caches by it, and so agree."""
+        with self.together(Measure()):
+            places = self.placement.places
+            return min([*self._hear(), self._platform.free_memory()]) // places.count(places[0])
+
+    @contextmanager
+    def together(self, *messages: object) -> Iterator[None]:
+        """A block that every rank runs, once it has these messages. Only one thread at a time may be in one."""
+        self._check()
+        try:
+            while self._dropped:
+                self._tell(Drop(self._dropped.popleft()))
+            for message in messages:
+                self._tell(message)
+            yield
+        except Exception as error:
+            self._ended.wait(LAST_WORDS_SECONDS)
+            self._end(f"rank 0 failed: {describe(error)}")
+            raise self._refusal() from error
+        self._check()  # an aborted collective returns as if it had worked
+
+    def drop(self, number: int) -> None:
+        """The ranks hear of it with the next message, because a pass may be collected on any thread."""
+        self._dropped.append(number)
+
+    def close(self) -> None:
+        """Graphs must have been freed, or NCCL cannot let go."""
+        self._is_serving = False
+        self._end("the engine is closed")
+        for process in self._processes.values():
+            process.wait()
+        for thread in self._threads:
+            thread.join(ABORT_SECONDS)
+        for line in self._processes:
+            line.close()
+        self._group = None
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _start(self, recipe: Recipe) -> None:
+        with self.together():
+            for rank in range(1, len(self.placement.places)):
+                self._spawn().send(Welcome(recipe, rank, self.placement, self._folder, torch.get_num_threads()))
+            if self._processes:
+                self._in_background(self._watch)
+            own = self._platform.device.name, self._platform.kernels.sources()
+            for other in self._hear():
+                if other != own:
+                    raise StartupError(f"the ranks must have one kind of device and kernels, not {own} and {other}")
+            self._group = Connected(0, self.placement, self._folder)
+
+    def _spawn(self) -> Connection:
+        """Not by multiprocessing, which would run the caller's main module again. A rank exits when its line closes."""
+        ours, theirs = Pipe()
+        with theirs:
+            self._processes[ours] = subprocess.Popen(
+                [sys.executable, "-P", "-m", PROGRAM, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # Ctrl-C is for rank 0, which first finishes the requests in hand
+            )
+        return ours
+
+    def _tell(self, message: object) -> None:
+        content = pickle.dumps(message)
+        for line in self._processes:
+            line.send_bytes(content)
+
+    def _hear(self) -> Iterator[Any]:
+        """An answer from each rank."""
+        for _ in self._processes:
+            answer = self._answers.get()
+            self._check()
+            yield answer
+
+    def _watch(self) -> None:
+        lines = list(self._processes)
+        while not self.fault:
+            ready = wait(lines)
+            rank, line = next((rank, line) for rank, line in enumerate(lines, 1) if line in ready)
+            answer = Failure("its process ended")
+            with suppress(EOFError, OSError):
+                answer = line.recv()
+            if isinstance(answer, Failure):
+                self._end(f"rank {rank} failed: {answer.cause}")
+            self._answers.put(answer)
+
+    def _end(self, fault: str) -> None:
+        with self._ending:
+            if self.fault:
+                return
+            self.fault = fault
+            if self._is_serving:
+                log.error("Tensor parallelism has ended, because %s.", fault)
+            for process in self._processes.values():
+                process.kill()  # which breaks any collective of gloo's
+            if self._group:
+                self._in_background(self._group.abort)
+            self._ended.set()
+
+    def _check(self) -> None:
+        if self.fault:
+            raise self._refusal()
+
+    def _refusal(self) -> RequestError:
+        return RequestError(f"the engine cannot answer, because {self.fault}", code="not_ready")
+
+    def _in_background(self, work: Any) -> None:
+        self._threads.append(threading.Thread(target=work, name="oneread-ranks", daemon=True))
+        self._threads[-1].start()
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return "its device ran out of memory"
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line if isinstance(error, StartupError) else f"{type(error).__name__}: {first_line}"

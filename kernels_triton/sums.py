@@ -1,0 +1,42 @@
+"""Finishes an int8 product whose sums were added up across ranks. It rounds each step as the GEMM's epilogue does."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..kernels_torch.tables import Rows
+from .linear import FINE_STEP
+from .overlap import take_turn
+from .tiles import Launch
+
+PROGRAM_COLUMNS = 1024
+
+
+def add_sums(
+    residual: Tensor, sums: Tensor, x_scales: Tensor, weight_scales: Tensor, rows: Rows[Tensor], *, launch: Launch
+) -> Tensor:
+    width = residual.shape[1]
+    _add_sums[(len(residual), triton.cdiv(width, PROGRAM_COLUMNS))](
+        residual, sums, x_scales, weight_scales, rows.count,
+        WIDTH=width, COLUMNS=PROGRAM_COLUMNS, PLANES=rows.planes, enable_fp_fusion=False, **launch.options,
+    )  # fmt: skip
+    return residual
+
+
+@triton.jit
+def _add_sums(
+    residual, sums, x_scales, weight_scales, row_count,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, PLANES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row, count = tl.program_id(0).to(tl.int64), tl.load(row_count)
+    take_turn(OVERLAP)
+    if row >= count:
+        return
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    live, source, target = columns < WIDTH, sums + row * (PLANES * WIDTH) + columns, residual + row * WIDTH + columns
+    total = tl.load(source, live).to(tl.float32)
+    if PLANES == 2:
+        total += tl.load(source + WIDTH, live).to(tl.float32) * FINE_STEP
+    total *= tl.load(x_scales + row)
+    total *= tl.load(weight_scales + columns, live)
+    tl.store(target, total + tl.load(target, live), live)

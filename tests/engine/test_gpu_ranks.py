@@ -1,0 +1,76 @@
+"""Tensor parallelism through the GPU's kernels. Two ranks share one GPU over gloo, or NCCL has a lone rank."""
+
+import pytest
+import torch
+
+from oneread import Engine
+from oneread.engine import engine as engine_module
+from oneread.engine.checks.probe import Probe
+from oneread.engine.checks.startup import check_at_startup
+from oneread.engine.model.checkpoint import Checkpoint
+from oneread.engine.model.config import DecoderConfig
+from oneread.platforms import select_platform
+from oneread.platforms.group import Connected, Placement
+from support.checkpoints import write_released_shape
+from support.ranks import REQUESTS, assert_on_loopback, first_difference, untimed, write_divisible
+
+pytestmark = pytest.mark.gpu
+
+SMALL = {"quantization": "int8", "max_num_batched_tokens": 128, "state_cache_gib": 0.25, "max_thoughts": 2}
+UNTHINKING = {name: {key: each[key] for key in each if key != "think_mode"} for name, each in REQUESTS.items()}
+del UNTHINKING["a thought"]
+
+
+def released(folder, data, name):
+    return write_released_shape(folder / name, data, name, layers=4)
+
+
+def probe_of(folder, platform):
+    return Probe.shaped_like(Checkpoint.open(folder, None).parse(DecoderConfig, "config.json"), None, platform)
+
+
+def assert_one_gpus_bits(monkeypatch, backend, ranks, folder, requests, **settings):
+    with Engine(folder, **SMALL, **settings) as engine:
+        expected, conditions = (
+            {name: untimed(engine.system_one(**each)) for name, each in requests.items()},
+            engine.card.conditions,
+        )
+    monkeypatch.setattr(engine_module, "place_ranks", lambda device, _: Placement(backend, (device.place,) * ranks))
+    with Engine(folder, tensor_parallel_size=ranks, **SMALL, **settings) as engine:
+        assert engine.card.conditions == conditions
+        assert_on_loopback()
+        for _ in range(2):  # a miss, then a hit
+            if wrong := [
+                name for name, each in requests.items() if untimed(engine.system_one(**each)) != expected[name]
+            ]:
+                where = first_difference(probe_of(folder, engine.platform), engine.platform, ranks)
+                pytest.fail(f"other bits for {wrong}: {where or 'every op agrees, so the ranks are out of step'}")
+        check_at_startup(engine)
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("d3-turbo", 2), ("d3-turbo", 4), ("d3-edge", 4)])
+def test_each_op_of_a_rank_has_one_gpus_bits(tmp_path, data, name, ranks):
+    platform = select_platform("auto", "auto", "auto", "int8")
+    assert first_difference(probe_of(released(tmp_path, data, name), platform), platform, ranks) is None
+
+
+def test_two_ranks_give_one_gpus_bits_for_text_and_an_image(monkeypatch, tmp_path, data):
+    folder = released(tmp_path, data, "d3-turbo")
+    assert_one_gpus_bits(monkeypatch, "gloo", 2, folder, UNTHINKING, load_format="dummy", enforce_eager=True)
+
+
+def test_two_ranks_give_one_gpus_bits_for_a_thought(monkeypatch, tmp_path):
+    assert_one_gpus_bits(monkeypatch, "gloo", 2, write_divisible(tmp_path / "model"), REQUESTS, enforce_eager=True)
+
+
+def test_nccl_is_captured_in_the_graphs_of_passes_and_of_steps(monkeypatch, tmp_path):
+    captured, add_up = set(), Connected.add_up
+
+    def noting(group, tensor):
+        if torch.cuda.is_current_stream_capturing():
+            captured.add(len(tensor))
+        add_up(group, tensor)
+
+    monkeypatch.setattr(Connected, "add_up", noting)
+    assert_one_gpus_bits(monkeypatch, "nccl", 1, write_divisible(tmp_path / "model"), REQUESTS)
+    assert captured >= {2, 4, 64, 128}  # a thought has two planes

@@ -1,0 +1,205 @@
+"""Tensor parallelism on the CPU, with real processes and gloo."""
+
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+
+from oneread import Engine, RequestError, StartupError
+from oneread.engine.checks.probe import Probe, segment
+from oneread.engine.model import footprint, layers
+from oneread.engine.model.config import DecoderConfig
+from oneread.engine.parallel.messages import Advance
+from oneread.engine.parallel.team import Team
+from oneread.platforms import Platform, cpu, select_platform
+from oneread.platforms.group import place_ranks
+from support.checkpoints import LLAMA, QWEN, write_chat
+from support.ranks import (
+    DIVISIBLE,
+    REQUESTS,
+    alive,
+    assert_on_loopback,
+    first_difference,
+    ranks_under,
+    untimed,
+    write_divisible,
+)
+from support.requests import TICKET, probabilities
+from support.serving import PATIENCE, served, until
+
+SMALL = {"platform": "cpu", "max_num_batched_tokens": 128, "state_cache_gib": 0.01, "max_thoughts": 2}
+INT8 = SMALL | {"quantization": "int8"}
+CONFIGS = {
+    "qwen": QWEN | DIVISIBLE | {"model_type": "qwen3_5"},
+    "llama": LLAMA | {"model_type": "llama", "num_attention_heads": 4, "head_dim": 64},
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_divisible(tmp_path_factory.mktemp("ranks") / "model")
+
+
+@pytest.fixture(scope="module")
+def one(model):
+    with Engine(model, **INT8) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def expected(one):
+    return [untimed(one.system_one(**request)) for request in REQUESTS.values()]
+
+
+@contextmanager
+def split(model, ranks=2, settings=INT8):
+    """The engine, and its other ranks' processes. Closing must end them."""
+    before = ranks_under(psutil.Process())
+    with Engine(model, tensor_parallel_size=ranks, **settings) as engine:
+        others = [each for each in ranks_under(psutil.Process()) if each not in before]
+        assert len(others) == ranks - 1
+        yield engine, others
+    assert not any(each.is_running() for each in others)
+
+
+def probe(architecture, platform):
+    return Probe.shaped_like(DecoderConfig.model_validate(CONFIGS[architecture]), None, platform)
+
+
+@pytest.mark.parametrize("architecture", CONFIGS)
+@pytest.mark.parametrize(("ranks", "threads"), [(2, 1), (4, 3), (2, 8)])
+def test_each_op_of_a_rank_has_one_devices_bits(architecture, ranks, threads):
+    platform, before = select_platform("cpu", "auto", "auto", "int8"), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert first_difference(probe(architecture, platform), platform, ranks, lengths=(107, 1)) is None
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_ranks_with_scales_of_their_own_would_be_noticed(monkeypatch):
+    platform = select_platform("cpu", "auto", "auto", "int8")
+    monkeypatch.setattr(layers, "on_shared_scales", lambda quantise, group: quantise(quantise().scales))
+    assert ", quantise of" in first_difference(probe("qwen", platform), platform, 2)
+
+
+@pytest.fixture(scope="class", params=[2, pytest.param(4, marks=[pytest.mark.slow, pytest.mark.cluster])])
+def team(request, model):
+    with split(model, request.param) as team:
+        yield team
+
+
+class TestOneTeam:
+    """The last test kills a rank."""
+
+    def test_text_an_image_and_a_thought_get_one_devices_bits(self, team, one, expected):
+        engine, _ = team
+        assert expected[-1]["usage"]["output_tokens"] > 0
+        assert [untimed(engine.system_one(**request)) for request in REQUESTS.values()] == expected
+        with ThreadPoolExecutor(8) as pool:  # now from the cache, and in company
+            assert (
+                list(pool.map(lambda request: untimed(engine.system_one(**request)), [*REQUESTS.values()] * 2))
+                == expected * 2
+            )
+        assert engine.card.conditions.fingerprint == one.card.conditions.fingerprint
+
+    def test_ranks_keep_to_loopback(self, team):
+        assert assert_on_loopback()
+
+    def test_long_passes_pause_for_others_and_may_be_dropped(self, team, one, monkeypatch):
+        (engine, _), told, tell = team, [], Team._tell
+        monkeypatch.setattr(Team, "_tell", lambda team, message: (told.append(message), tell(team, message)))
+        monkeypatch.setattr(engine.scheduler, "_turn_seconds", 0)
+        long, short = [segment(700, causal=True)], [segment(9, causal=True)]
+        dropped, kept = engine.scheduler.submit([segment(4000, causal=True)]), engine.scheduler.submit(long)
+        until(lambda: len(told) > 5)
+        assert engine.scheduler.submit(short).result(PATIENCE) == one.scheduler.submit(short).result()
+        assert dropped.cancel()
+        assert kept.result(PATIENCE) == one.scheduler.submit(long).result()
+        assert len({each.number for each in told if isinstance(each, Advance)}) == 3
+
+    def test_a_dead_rank_fails_liveness_and_the_requests_in_hand(self, team):
+        engine, (victim, *_) = team
+        with served(engine) as client, ThreadPoolExecutor(2) as pool:
+            assert client.get("/health/live").status_code == 200
+            victim.suspend()
+            replies = [pool.submit(client.post, "/v1/systemone", json=REQUESTS[name]) for name in ("text", "a thought")]
+            until(lambda: engine.scheduler.step_seconds > 0.3)  # rank 0 waits in a collective
+            victim.kill()
+            assert [(each.result().status_code, each.result().json()["code"]) for each in replies] == [
+                (503, "not_ready")
+            ] * 2
+            assert client.get("/health/live").json() == {"status": "failed"}
+        with pytest.raises(RequestError, match=r"rank \d failed: its process ended"):
+            engine.system_one(**TICKET)
+        until(lambda: not alive(team[1]))
+
+
+def test_bad_sizes_are_refused_before_any_process_starts(tiny, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", None)
+    for folder, settings, cause in [
+        *((model, INT8 | {"tensor_parallel_size": size}, "must be one of 1, 2, 4") for size in (0, 3, 2.0, "2")),
+        (tiny, INT8, "192 MLP columns leave a rank 96 channels, which is not a multiple of 64"),
+        (write_chat(tmp_path / "chat", "llama"), INT8, "3 attention heads do not divide by 2"),
+        (model, SMALL, "in float32 each rounds .* --quantization int8.* --no-deterministic"),
+    ]:
+        with pytest.raises(StartupError, match=cause):
+            Engine(folder, **{"tensor_parallel_size": 2} | settings)
+
+
+def test_ranks_take_consecutive_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    gpu = replace(cpu.find(), place=torch.device("cuda", 0))
+    assert [place.index for place in place_ranks(gpu, 2).places] == [0, 1]
+    with pytest.raises(StartupError, match="4 ranks need 4 GPUs, and torch finds 3"):
+        place_ranks(gpu, 4)
+
+
+def test_each_gpu_needs_room_for_its_own_share_alone(monkeypatch):
+    config, platform = DecoderConfig.model_validate(CONFIGS["qwen"]), select_platform("cpu", "auto", "auto")
+    monkeypatch.setattr(Platform, "is_gpu", True)
+    monkeypatch.setattr(Platform, "free_memory", lambda _: footprint.loaded_bytes(config, None, platform, False) // 2)
+    footprint.check_memory("it", config, None, platform, False, ranks=4)
+    with pytest.raises(StartupError, match="on each of 2 ranks"):  # the embedding is not split
+        footprint.check_memory("it", config, None, platform, False, ranks=2)
+
+
+@pytest.mark.slow
+@pytest.mark.cluster
+class TestTeamsOfTheirOwn:
+    def test_floats_come_close_and_have_another_fingerprint(self, model):
+        with Engine(model, **SMALL) as one, split(model, 2, SMALL | {"deterministic": False}) as (two, _):
+            ours, theirs = (probabilities(each.system_one(**REQUESTS["an image"])["answers"]) for each in (two, one))
+            assert ours == pytest.approx(theirs, abs=1e-5)
+            assert two.card.conditions.fingerprint != one.card.conditions.fingerprint
+
+    def test_an_error_in_another_rank_ends_the_pass(self, model, monkeypatch):
+        with split(model) as (engine, others):
+            tell = Team._tell
+            monkeypatch.setattr(Team, "_tell", lambda team, message: tell(team, Advance(-1)))
+            with pytest.raises(RequestError, match="rank 1 failed: KeyError"):
+                engine.system_one(**TICKET)
+            assert engine.has_failed
+            until(lambda: not alive(others))
+
+    def test_rank_0_running_out_of_memory_in_mid_pass_ends_the_others(self, model, monkeypatch):
+        def exhausted(*_):
+            raise torch.OutOfMemoryError
+
+        with split(model) as (engine, others):
+            monkeypatch.setattr(layers.MLP, "add_to", exhausted)
+            with pytest.raises(RequestError, match="rank 0 failed: its device ran out of memory"):
+                engine.system_one(**TICKET)
+            assert engine.has_failed
+            until(lambda: not alive(others))
+
+    def test_a_rank_that_cannot_load_stops_the_start(self, tmp_path, monkeypatch):
+        folder, spawn = write_divisible(tmp_path / "model"), Team._spawn
+        monkeypatch.setattr(Team, "_spawn", lambda team: ((folder / "config.json").unlink(), spawn(team))[1])
+        with pytest.raises(StartupError, match=r"rank 1 failed: model has no config\.json"):
+            Engine(folder, tensor_parallel_size=2, **INT8)
+        assert not ranks_under(psutil.Process())
