@@ -12,7 +12,9 @@ from oneread.engine.model.config import DecoderConfig
 from oneread.platforms import select_platform
 from oneread.platforms.group import Connected, Placement
 from support.checkpoints import write_released_shape
+from support.forests import segment, tables
 from support.ranks import REQUESTS, assert_on_loopback, first_difference, untimed, write_divisible
+from support.tensors import random
 
 pytestmark = pytest.mark.gpu
 
@@ -52,6 +54,17 @@ def assert_one_gpus_bits(monkeypatch, backend, ranks, folder, requests, **settin
 def test_each_op_of_a_rank_has_one_gpus_bits(tmp_path, data, name, ranks):
     platform = select_platform("auto", "auto", "auto", "int8")
     assert first_difference(probe_of(released(tmp_path, data, name), platform), platform, ranks) is None
+
+
+@pytest.mark.parametrize(("width", "ranks"), [(6144, 2), (17408, 4)])
+def test_a_narrower_row_is_rotated_to_the_same_bits(width, ranks):
+    """On Hopper it may get mma and not wgmma. Only sums of very unequal values can tell whether that matters."""
+    torch.manual_seed(0)
+    quantise, [slab] = select_platform("auto", "auto", "auto").kernels.quantise, tables([segment(1024)], "cuda").slabs
+    x = (random(1024, width) * 2.0 ** torch.randint(-24, 1, (1024, width), device="cuda")).bfloat16()
+    whole, parts = quantise(x, slab.rows), [part.contiguous() for part in x.chunk(ranks, 1)]
+    assert torch.stack([quantise(part, slab.rows).scales for part in parts]).amax(0).equal(whole.scales)
+    assert torch.cat([quantise(part, slab.rows, whole.scales).values for part in parts], 1).equal(whole.values)
 
 
 def test_two_ranks_give_one_gpus_bits_for_text_and_an_image(monkeypatch, tmp_path, data):

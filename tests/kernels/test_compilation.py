@@ -103,7 +103,8 @@ def test_nvidia_kernels_use_tensor_cores_and_fit_shared_memory(target, instructi
         name, used = kernel["name"], set(kernel["matrix_instructions"])
         if name in ("_quantise", "_solve", "_twig"):  # some products have under the 64 rows that wgmma takes
             used -= {"mma"} - {instruction}
-        assert used == ({"mma" if name == "_attend" else instruction} if name in MATRIX_KERNELS else set()), kernel
+        is_small = name == "_attend" or (name == "_quantise" and kernel["constants"]["HEAD"] < 64)
+        assert used == ({"mma" if is_small else instruction} if name in MATRIX_KERNELS else set()), kernel
         assert kernel["shared_bytes"] <= limit, kernel
 
 
