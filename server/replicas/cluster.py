@@ -1,19 +1,26 @@
 """Starting a Ray for this machine alone, or joining one, for so many devices. Each yields whether they are GPUs."""
 
 import logging
+import socket
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+import psutil
 import ray
 import torch
+from ray._common.network_utils import parse_address
 from ray._private import accelerators, ray_constants, services
 
 from ...errors import StartupError
 from ...platforms import PlatformName
+from . import reaper
 
 OBJECT_STORE_BYTES = 2**30  # for large bodies on their way; Ray would take 30% of the memory
+CONNECT_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +42,11 @@ def own(count: int, platform: PlatformName) -> Iterator[bool]:
             include_dashboard=False,
             logging_level=logging.WARNING,
         )
-    try:
-        yield gpus > 0
-    finally:
-        ray.shutdown(wait_for_processes=True)
+    with _reaped(psutil.Process().children(recursive=True)):
+        try:
+            yield gpus > 0
+        finally:
+            ray.shutdown(wait_for_processes=True)
 
 
 @contextmanager
@@ -46,8 +54,10 @@ def joined(address: str, count: int, platform: PlatformName) -> Iterator[bool]:
     if "://" in address or address in ("", "local"):
         raise StartupError(f"--ray-address takes the HOST:PORT of a cluster's head, or auto, and not {address!r}")
     try:
+        host, port = parse_address(services.canonicalize_bootstrap_address_or_die(address))
+        socket.create_connection((host, int(port)), CONNECT_SECONDS).close()  # Ray would go on trying for minutes
         ray.init(address, logging_level=logging.WARNING)
-    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+    except (OSError, OverflowError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise StartupError(f"cannot join the Ray cluster at {address}: {error}") from error
     try:
         on_gpus = "GPU" in ray.cluster_resources() if platform == "auto" else platform != "cpu"
@@ -57,6 +67,12 @@ def joined(address: str, count: int, platform: PlatformName) -> Iterator[bool]:
         yield on_gpus
     finally:
         ray.shutdown()
+
+
+def _reaped(processes: list[psutil.Process]) -> subprocess.Popen[bytes]:
+    """If the server is killed, Ray's agents would spend a minute trying to tell the rest of Ray, which has gone."""
+    command = [sys.executable, "-P", reaper.__file__, *(str(each.pid) for each in processes)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
 
 def no_dashboard() -> Any:

@@ -1,10 +1,10 @@
-"""`oneread serve -dp 2` as a process, on real Ray processes. In each class, the last test stops the shared server."""
+"""`oneread serve` with -dp 2, -tp 2 or both, as processes. In each class, the last test stops the shared server."""
 
-import ipaddress
 import json
 import os
 import re
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -23,7 +23,9 @@ import torch
 
 from oneread import Engine
 from oneread.server.replicas.deploying import ALWAYS, PRIVATE
+from support import ranks
 from support.media import data_url, photo, saved
+from support.ranks import alive, ranks_under, untimed
 from support.requests import TICKET
 from support.serving import PATIENCE, client_of, metric, until
 
@@ -72,6 +74,7 @@ def running(command, **options):
 
 
 def command(model, *flags):
+    """A later -dp overrides this one."""
     return ["-m", "oneread", "serve", model, "--platform=cpu", "--quantization=int8", "--port=0", "-dp", "2", *flags]
 
 
@@ -82,7 +85,7 @@ def serving(model, environment, *flags):
         running(command(model, *flags), stderr=file, env=environment) as process,
     ):
         log = Path(file.name)
-        until(lambda: "Starting 2" in log.read_text() or process.poll() is not None)
+        until(lambda: re.search("Starting 2|Model: ", log.read_text()) or process.poll() is not None)
         until(lambda: "Serving on" in log.read_text() or process.poll() is not None)
         found = re.search(r"Serving on .*:(\d+)", log.read_text())
         assert found, log.read_text()
@@ -90,24 +93,12 @@ def serving(model, environment, *flags):
             yield Server(process, client, log)
 
 
-def alive(processes):
-    found = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
-
-
 def replicas_under(process):
     return [each for each in alive(process.children(recursive=True)) if each.name().startswith("ray::ServeRepli")]
 
 
 def assert_on_loopback(process):
-    sockets = [each for one in [process, *process.children(recursive=True)] for each in one.net_connections()]
-    hosts = {end.ip.removeprefix("::ffff:") for each in sockets for end in (each.laddr, each.raddr) if end}
-    assert hosts
-    assert [host for host in hosts if not ipaddress.ip_address(host).is_loopback] == []
+    assert ranks.assert_on_loopback(process)
     assert not any("dashboard.py" in " ".join(each.cmdline()) for each in process.children(recursive=True))
 
 
@@ -221,3 +212,50 @@ class TestOnACluster:
             assert [server.client.post(ROUTE, json=each).json() for each in REQUESTS] == expected
             server.process.kill()
             until(lambda: not replicas_under(nodes))
+
+
+def test_an_address_with_no_cluster_is_one_message(tiny, environment):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        private = environment | PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        with running(command(tiny, f"--ray-address={address}"), stderr=subprocess.PIPE, env=private) as process:
+            said = process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == 1
+    assert re.fullmatch(f"oneread: cannot join the Ray cluster at {address}: .*refused", said.splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    """A model that thinks, and a single engine's responses."""
+    folder = ranks.write_divisible(tmp_path_factory.mktemp("cluster") / "thinker")
+    with Engine(folder, platform="cpu", quantization="int8", max_thoughts=2) as engine:
+        return folder, [untimed(engine.system_one(**request)) for request in ranks.REQUESTS.values()]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "size", "stop"), [(2, 1, "kill"), (1, 2, "terminate"), (1, 2, "kill"), (2, 2, "terminate")]
+)
+def test_text_an_image_and_a_thought_get_one_engines_bits_and_a_stop_leaves_nothing(
+    thinker, environment, tmp_path, replicas, size, stop
+):
+    folder, expected = thinker
+    flags = "-dp", str(replicas), "-tp", str(size), "--max-thoughts=2", "--state-cache-gib=0.01"
+    with serving(folder, environment | {"TMPDIR": str(tmp_path)}, *flags) as (process, client, _):
+
+        def responses():
+            return [untimed(client.post(ROUTE, json=each).json()) for each in ranks.REQUESTS.values()]
+
+        assert len(ranks_under(process)) == replicas * (size - 1)
+        assert_on_loopback(process)
+        assert responses() == expected
+        if replicas == size == 2:  # a replica that loses a rank is replaced
+            ranks_under(process)[0].kill()
+            until(lambda: metric(client, "oneread_replicas_ready") == 1)
+            assert responses() == expected
+            until(lambda: metric(client, "oneread_replicas_ready") == 2)
+        started = process.children(recursive=True)
+        getattr(process, stop)()
+        assert process.wait(PATIENCE) == (0 if stop == "terminate" else -signal.SIGKILL)
+        until(lambda: not alive(started), PATIENCE / 4)  # left alone, Ray's agents would stay for a minute
+        assert list(tmp_path.glob("oneread-*")) == []
