@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
@@ -102,7 +102,6 @@ class Team:
         for line in self._processes:
             line.close()
         self._group = None
-        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start(self, recipe: Recipe) -> None:
         with self.together():
@@ -162,9 +161,13 @@ class Team:
                 log.error("Tensor parallelism has ended, because %s.", fault)
             for process in self._processes.values():
                 process.kill()  # which breaks any collective of gloo's
-            if self._group:
-                self._in_background(self._group.abort)
+            self._in_background(self._let_go)
             self._ended.set()
+
+    def _let_go(self) -> None:
+        if self._group:
+            self._group.abort()
+        shutil.rmtree(self._folder, ignore_errors=True)  # only now, since torch's NCCL group goes on reading it
 
     def _check(self) -> None:
         if self.fault:
@@ -173,7 +176,7 @@ class Team:
     def _refusal(self) -> RequestError:
         return RequestError(f"the engine cannot answer, because {self.fault}", code="not_ready")
 
-    def _in_background(self, work: Any) -> None:
+    def _in_background(self, work: Callable[[], None]) -> None:
         self._threads.append(threading.Thread(target=work, name="oneread-ranks", daemon=True))
         self._threads[-1].start()
 
