@@ -101,9 +101,10 @@ def test_gfx942_kernels_use_one_mfma_shape_spill_nothing_and_fit_lds():
 def test_nvidia_kernels_use_tensor_cores_and_fit_shared_memory(target, instruction, limit):
     for kernel in report(target)["kernels"]:
         name, used = kernel["name"], set(kernel["matrix_instructions"])
-        if name in ("_quantise", "_solve", "_twig"):  # some products have under the 64 rows that wgmma takes
-            used -= {"mma"} - {instruction}
+        # Some products have under the 64 rows that wgmma takes, and in these kernels all do.
         is_small = name == "_attend" or (name == "_quantise" and kernel["constants"]["HEAD"] < 64)
+        if name in ("_quantise", "_solve", "_twig") and not is_small:
+            used -= {"mma"} - {instruction}
         assert used == ({"mma" if is_small else instruction} if name in MATRIX_KERNELS else set()), kernel
         assert kernel["shared_bytes"] <= limit, kernel
 
