@@ -51,7 +51,7 @@ class Gemm:
         capacity, columns, size, int8 = len(x), len(weight), inputs.element_size(), scales is not None
         steps = ceil(inputs.shape[1] * size / STEP_BYTES)
         tile = min(self.tiles, key=lambda tile: self._estimate(tile, capacity, columns, steps))
-        splits = 1 if epilogue == "partial" else self._splits(tile, capacity, columns, steps)
+        splits = self._splits(tile, capacity, columns, steps)
 
         target = out if splits == 1 else out.new_empty(splits, capacity, columns, dtype=torch.int32)
         program = self.program(tile.height(capacity), tile.columns, int8, epilogue if splits == 1 else "partial")
@@ -64,8 +64,8 @@ class Gemm:
             self.launch(join(epilogue), "join", groups, (target, x_scales, scales, bias, out, *shared))
 
     def suits(self, epilogue: Epilogue, columns: int, depth: int) -> bool:
-        """hiprtc and Triton each bring their own erf, and the two round differently."""
-        return epilogue != "gelu_erf" and columns % STRIP == 0
+        """hiprtc and Triton each bring their own erf, and the two round differently. `join` leaves no sums."""
+        return epilogue not in ("gelu_erf", "partial") and columns % STRIP == 0
 
     def program(self, rows: int, columns: int, int8: bool, epilogue: str) -> Program:
         """Four waves give each SIMD one. Large tiles take eight, so that a wave's sums fit in its registers."""

@@ -41,7 +41,7 @@ class Witness:
 
     def call(self, op: str, source: str, arguments: tuple[Any, ...], launch: dict[str, Any]) -> Any:
         if op == "linear":
-            return self._linear(*arguments)
+            return self._partial(source, *arguments) if arguments[4] == "partial" else self._linear(*arguments)
         copies, before = list(map(_widened, arguments)), [part.clone() for part in _memories(arguments)]
         expected, actual = getattr(self.reference, op)(*copies), getattr(self.selected, op)(*arguments, **launch)
         errors = list(map(_memory_error, _memories(arguments), _memories(copies), before))
@@ -57,14 +57,28 @@ class Witness:
         self._note(Finding(op, source, max(errors), 0 if op == "add_sums" else limit))
         return actual
 
+    def _partial(
+        self,
+        source: str,
+        x: Activation,
+        weight: Weight,
+        bias: None,
+        out: Tensor,
+        epilogue: Epilogue,
+        rows: Rows[Tensor],
+    ) -> None:
+        """The error is the number of wrong sums."""
+        expected, live = out.fill_(-1).clone(), int(rows.count) * rows.planes
+        self.reference.linear(x, weight, bias, expected, epilogue, rows)
+        self.selected.linear(x, weight, bias, out, epilogue, rows)
+        self._note(Finding("linear, partial", source, float((out != expected)[:live].sum()), 0))
+
     def _linear(
         self, x: Activation, weight: Weight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor]
     ) -> None:
         gemms, shape, live = self.selected.linear, GemmShape.of(x, weight, epilogue), int(rows.count)
         assert isinstance(gemms, Gemms), "the torch kernels need no witness"
-        is_partial = epilogue == "partial"
-        start = out.clone() if epilogue == "add" else torch.full_like(out, -1 if is_partial else torch.nan)
-        live *= rows.planes if is_partial else 1
+        start = out.clone() if epilogue == "add" else torch.full_like(out, torch.nan)
         expected, chosen = _widened(start), gemms.choose(shape, len(x), rows.planes)
         self.reference.linear(_widened(x), _widened(weight), bias, expected, epilogue, rows)
         residual = start[:live] if epilogue == "add" else 0  # a large one would hide a wrong product
@@ -145,7 +159,7 @@ def _result_error(actual: Any, expected: Any, rows: Rows[Tensor]) -> float:
 
 def _row_error(actual: Tensor, expected: Tensor) -> float:
     """Row by row, so that one wrong row cannot hide among right ones."""
-    actual, expected = actual.float().flatten(1), expected.float().flatten(1)
+    actual, expected = actual.float().flatten(1), expected.flatten(1)
     return _largest((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(torch.finfo().tiny))
 
 

@@ -149,11 +149,15 @@ def thinker(tmp_path_factory):
 
 
 def test_a_ranks_own_ops_are_checked_too(plant, thinker):
-    plant(add_sums=lambda kernel, residual, sums, *rest: kernel(residual, sums + 1, *rest))
+    def one_wrong_sum(kernel, x, weight, bias, out, epilogue, rows):
+        kernel(x, weight, bias, out, epilogue, rows)
+        out[0, 0] += epilogue == "partial"
+
+    plant(linear=one_wrong_sum, add_sums=lambda kernel, residual, sums, *rest: kernel(residual, sums + 1, *rest))
     platform = select_platform("cpu", "triton", "bfloat16", "int8")
     probe = Probe.of(Model.open(Checkpoint.open(thinker, None), platform, "auto"))
     findings = probe.check_ops(replace(platform, group=Group(0, 2)))
-    assert [each.check for each in findings if not each.passed] == ["add_sums"]
+    assert [each.check for each in findings if not each.passed] == ["add_sums", "linear, partial"]
 
 
 @pytest.mark.parametrize("op", FAULTS)
