@@ -66,8 +66,8 @@ class Gemm:
             self.launch(join(epilogue, planes), "join", groups, (target, x_scales, scales, bias, out, *shared))
 
     def suits(self, epilogue: Epilogue, columns: int, depth: int) -> bool:
-        """hiprtc and Triton each bring their own erf, and the two round differently."""
-        return epilogue != "gelu_erf" and columns % STRIP == 0
+        """hiprtc and Triton each bring their own erf, and the two round differently. `join` leaves no sums."""
+        return epilogue not in ("gelu_erf", "partial") and columns % STRIP == 0
 
     def program(self, rows: int, columns: int, int8: bool, epilogue: str) -> Program:
         """Four waves give each SIMD one. Large tiles take eight, so that a wave's sums fit in its registers."""

@@ -39,11 +39,11 @@ class Witness:
     def findings(self) -> list[Finding]:
         return sorted(self._worst.values())
 
-    def call(self, op: str, source: str, arguments: tuple[Any, ...]) -> Any:
+    def call(self, op: str, source: str, arguments: tuple[Any, ...], launch: dict[str, Any]) -> Any:
         if op == "linear":
-            return self._linear(*arguments)
+            return self._partial(source, *arguments) if arguments[4] == "partial" else self._linear(*arguments)
         copies, before = list(map(_widened, arguments)), [part.clone() for part in _memories(arguments)]
-        expected, actual = getattr(self.reference, op)(*copies), getattr(self.selected, op)(*arguments)
+        expected, actual = getattr(self.reference, op)(*copies), getattr(self.selected, op)(*arguments, **launch)
         errors = list(map(_memory_error, _memories(arguments), _memories(copies), before))
         if op == "readout":
             asked = torch.arange(actual.shape[1], device=actual.device) < arguments[-1][:, 1:]
@@ -54,8 +54,24 @@ class Witness:
             rows = next(each for each in arguments if isinstance(each, Rows | Tokens))
             errors.append(_result_error(actual, expected, rows.rows if isinstance(rows, Tokens) else rows))
         limit = QUANTISED if isinstance(actual, Int8Rows) else CHAINED if op == "delta_rule" else ROUNDED
-        self._note(Finding(op, source, max(errors), limit))
+        self._note(Finding(op, source, max(errors), 0 if op == "add_sums" else limit))
         return actual
+
+    def _partial(
+        self,
+        source: str,
+        x: Activation,
+        weight: Weight,
+        bias: None,
+        out: Tensor,
+        epilogue: Epilogue,
+        rows: Rows[Tensor],
+    ) -> None:
+        """The error is the number of wrong sums."""
+        expected, live = out.fill_(-1).clone(), int(rows.count) * rows.planes
+        self.reference.linear(x, weight, bias, expected, epilogue, rows)
+        self.selected.linear(x, weight, bias, out, epilogue, rows)
+        self._note(Finding("linear, partial", source, float((out != expected)[:live].sum()), 0))
 
     def _linear(
         self, x: Activation, weight: Weight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor]
@@ -90,8 +106,8 @@ class _Watched:
     source: str  # `Kernels.sources` reads it
     witness: Witness
 
-    def __call__(self, *arguments: Any) -> Any:
-        return self.witness.call(self.op, self.source, arguments)
+    def __call__(self, *arguments: Any, **launch: Any) -> Any:
+        return self.witness.call(self.op, self.source, arguments, launch)
 
 
 def largest_gap(first: Tensor, second: Tensor) -> float:
