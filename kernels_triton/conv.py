@@ -24,10 +24,11 @@ def conv(
 ) -> Tensor:
     out = x.new_empty(x.shape)
     _, heads, dim = x.shape
-    together, longest = PROGRAM_CHANNELS // dim, 1 if isinstance(slab, tables.Step) else tables.CHUNK
-    _conv[(triton.cdiv(heads, together), triton.cdiv(longest, PROGRAM_ROWS), len(slab.rows.chunks))](
+    together = PROGRAM_CHANNELS // dim
+    rows, programs = (1, 1) if isinstance(slab, tables.Step) else (PROGRAM_ROWS, tables.CHUNK // PROGRAM_ROWS)
+    _conv[(triton.cdiv(heads, together), programs, len(slab.rows.chunks))](
         x, *tails, taps, out, slab.rows.chunks, slab.history, slab.tail_slots, x.stride(0),
-        HEADS=heads, UNIT_HEADS=unit_heads, TOGETHER=together, DIM=dim, ROWS=PROGRAM_ROWS, EPS=UNIT_EPS,
+        HEADS=heads, UNIT_HEADS=unit_heads, TOGETHER=together, DIM=dim, ROWS=rows, EPS=UNIT_EPS,
         **launch.options,
     )  # fmt: skip
     return out
