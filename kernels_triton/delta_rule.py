@@ -21,6 +21,9 @@ from .overlap import take_turn
 from .tables import CHUNK, NONE, load_chunk, load_run, slot_address
 from .tiles import RowTile, ScanTile
 
+SMALL_SLAB = 512  # rows. Its few programs leave processors idle, so only the time of one matters.
+NARROW_HEAD = 32
+
 
 def delta_rule(
     q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, slab: tables.Slab[Tensor],
@@ -31,6 +34,11 @@ def delta_rule(
     shape = {"STRIDE": v.stride(0), "HEADS": heads, "GROUP": heads // k.shape[1], "DIM": dim}
     inverses, scores = (v.new_empty(chunks, heads, tables.CHUNK, tables.CHUNK) for _ in range(2))
     factors = v.new_empty(chunks, heads, 2, tables.CHUNK, dtype=torch.float32)  # the decay so far, and beta
+
+    if is_small := rows <= SMALL_SLAB:
+        solve, twig = replace(solve, registers=None), replace(twig, registers=None)
+    if dim <= NARROW_HEAD:  # two warps avoid wgmma: at this width, ptxas 12.8 reads a descriptor before it has set it
+        scan, twig = replace(scan, warps=2), replace(twig, warps=2, registers=None)
 
     def at_once(tile: RowTile, programs_each: int) -> int:
         return max(1, min(chunks, tile.programs // programs_each))
@@ -46,7 +54,7 @@ def delta_rule(
             VALUES=values, **shape, **(scan if level else replace(scan, stages=scan.parent_stages)).options,
         )  # fmt: skip
     values = min(twig.values, dim)
-    sharers = dim // values if rows // tables.CHUNK * heads < twig.programs else 1  # few twigs leave room to spread out
+    sharers = dim // values if is_small else 1
     _twig[(sharers, heads, at_once(twig, sharers * heads))](
         q, k, v, *gates, *states, out, slab.twigs, chunks, gates.a.stride(0), VALUES=values, **shape, **twig.options
     )

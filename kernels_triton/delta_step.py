@@ -37,10 +37,8 @@ def _delta_step(
     dims, columns = tl.arange(0, DIM), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     live, slot = row < tl.load(row_count), (tl.load(slots + row) - KEPT).to(tl.int64)
     place = states + (slot * HEADS + head) * (DIM * DIM) + (dims[:, None] * DIM + columns[None, :])
-    state = tl.load(place, live, 0.0)  # it was written a whole step ago, so it need not wait
+    state = tl.load(place, live, 0.0, eviction_policy="evict_first")  # a whole step old, so it need not wait
     take_turn(OVERLAP)
-    if not live:
-        return
     at_key, at_gate = row * STRIDE + head // GROUP * DIM + dims, row * gate_stride + head
     # Loaded as columns, these would make Triton lay the state out by columns too, which takes thrice the instructions.
     query, key = tl.load(q + at_key).to(tl.float32)[:, None], tl.load(k + at_key).to(tl.float32)[:, None]
@@ -49,5 +47,5 @@ def _delta_step(
 
     state *= tl.exp(tl.load(rate + head) * softplus(tl.load(a + at_gate).to(tl.float32) + tl.load(bias + head)))
     state += key * (beta * (value - tl.sum(state * key, 0)))[None, :]
-    tl.store(place, state)
+    tl.store(place, state, live, eviction_policy="evict_first")
     tl.store(out + (row * HEADS + head) * DIM + columns, (tl.sum(state * query, 0) * SCALE).to(out.dtype.element_ty))

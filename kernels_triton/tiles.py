@@ -13,12 +13,15 @@ class Launch:
     warps: int
     stages: int = 1
     backend: Mapping[str, int] = field(default_factory=dict)  # options that only one Triton backend knows
+    registers: int | None = None  # a cap for each thread, so that more programs fit a processor
     overlap: bool = False  # start while the kernel before is ending (programmatic dependent launch)
 
     @property
     def options(self) -> dict[str, int]:
         early = {"launch_pdl": True} if self.overlap else {}
-        return {"num_warps": self.warps, "num_stages": self.stages, "OVERLAP": self.overlap, **early, **self.backend}
+        capped = {"maxnreg": self.registers} if self.registers else {}
+        shape = {"num_warps": self.warps, "num_stages": self.stages, "OVERLAP": self.overlap}
+        return shape | early | capped | dict(self.backend)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +88,7 @@ class RowTile(Launch):
 
 @dataclass(frozen=True, kw_only=True)
 class ScanTile(RowTile):
-    values: int  # columns of the DeltaNet state that one program holds
+    values: int  # columns of the DeltaNet state that one program holds. On Hopper, 32 are miscompiled.
     parent_stages: int = 1  # for the first launch. Its runs are long enough to gain from loading ahead.
 
 

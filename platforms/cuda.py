@@ -100,12 +100,12 @@ def hopper_tiles(processors: int) -> Tiles:
             AttentionTile(keys=64, warps=4, stages=3, descriptors=True, overlap=True),
         ),
         attention_step=AttentionTile(keys=64, warps=4, overlap=True),
-        solve=RowTile(programs=3 * processors, warps=4, backend={"maxnreg": 168}, overlap=True),
+        solve=RowTile(programs=12 * processors, warps=4, registers=168, overlap=True),
         scan=ScanTile(programs=3 * processors, values=64, warps=4, parent_stages=3, overlap=True),
-        twig=ScanTile(programs=3 * processors, values=64, warps=4, backend={"maxnreg": 168}, overlap=True),
+        twig=ScanTile(programs=12 * processors, values=64, warps=4, registers=168, overlap=True),
         quantise=RowTile(programs=4 * processors, warps=8, stages=2, overlap=True),
-        rms_norm_int8=RowTile(programs=4 * processors, warps=4, backend={"maxnreg": 128}, overlap=True),
-        gated_norm_int8=RowTile(programs=3 * processors, warps=8, backend={"maxnreg": 80}, overlap=True),
+        rms_norm_int8=RowTile(programs=4 * processors, warps=4, registers=128, overlap=True),
+        gated_norm_int8=RowTile(programs=3 * processors, warps=8, registers=80, overlap=True),
         rowwise=Launch(warps=4, overlap=True),
     )
 
@@ -124,7 +124,7 @@ def portable_tiles(processors: int) -> Tiles:
         attention=(AttentionTile(keys=32, warps=8),),
         attention_step=AttentionTile(keys=32, warps=4),
         solve=replace(by_rows, warps=4),
-        scan=ScanTile(programs=4 * processors, values=64, warps=4),  # 32 values fault on an H200 with Triton 3.6
+        scan=ScanTile(programs=4 * processors, values=64, warps=4),
         twig=ScanTile(programs=4 * processors, values=64, warps=4),
         quantise=by_rows,
         rms_norm_int8=by_rows,

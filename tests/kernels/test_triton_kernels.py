@@ -100,15 +100,15 @@ def test_conv(kernels, max_rows):
     torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("keys", ["varied", "nearly equal"])
-def test_delta_rule(kernels, keys):
+@pytest.mark.parametrize(("keys", "dim"), [("varied", 128), ("nearly equal", 128), ("varied", 32)])
+def test_delta_rule(kernels, keys, dim):
     """Nearly equal keys, written at full strength and never forgotten, are the hard case for the inverse."""
     batch = with_cache()
-    ours, theirs = slots_twice(batch, 4, 128, 128, dtype=torch.float32)
+    ours, theirs = slots_twice(batch, 4, dim, dim, dtype=torch.float32)
     rate, bias = -torch.tensor([1e-3, 0.03, 1.0, 20.0], device=DEVICE), torch.tensor([0.0, 1, 0, -9], device=DEVICE)
-    common = random(128) * (3 if keys == "nearly equal" else 0)
+    common = random(dim) * (3 if keys == "nearly equal" else 0)
     for slab in batch.slabs:
-        qkv = activation(slab, 8, 128)
+        qkv = activation(slab, 8, dim)
         qkv[:, :4] = F.normalize((qkv[:, :4] + common).float(), dim=-1)
         a, b = activation(slab, 8).split(4, 1)
         b += 4 * (keys == "nearly equal")
