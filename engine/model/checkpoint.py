@@ -89,8 +89,8 @@ def _download(repository: str, revision: str | None, files: Sequence[str]) -> Pa
             "`hf auth login`."
         ) from error
     except Exception as error:  # the hub's transport, and so its error types, change between releases
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].removesuffix(": None.")
         raise StartupError(
-            f"cannot download {repository} from the Hugging Face hub ({cause}). Check the connection and the free "
-            "disk space, or pass a folder that holds the checkpoint."
+            f"cannot download {repository} from the Hugging Face hub ({cause}). Check the connection, your "
+            "access and the free disk space, or pass a folder that holds the checkpoint."
         ) from error

@@ -174,7 +174,7 @@ def test_answers_from_published_probabilities(golden):
 def test_benchmark_workloads_have_the_documented_token_counts(families):
     trees = [prepare(families["d3-turbo"], workload(count)).forest[0] for count in QUESTION_COUNTS]
     assert [(len(tree.tokens), tree.size.rows) for tree in trees] == [(276, n) for n in (337, 1059, 3351, 12630)]
-    others = [prepare(families["d3-turbo"], as_body(next(each.requests(0)))).tokens for each in WORKLOADS[8:]]
+    others = [prepare(families["d3-turbo"], as_body(next(each.requests(0)))).tokens for each in WORKLOADS[-5:]]
     assert others == [1655, 13_948, 6118, 26_000, 131_072]
 
 
