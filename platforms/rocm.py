@@ -98,9 +98,9 @@ def tiles(processors: int, architecture: str = "gfx942") -> Tiles:
         int8_gemm=GemmTiles(candidates=at_panel_depth(gemm), processors=processors, dies=dies),
         attention=(one_head,) if architecture == "gfx90a" else (two_heads, one_head),  # two would spill there
         attention_step=AttentionTile(keys=32, warps=4, backend=mfma),
-        solve=by_rows,
+        solve=replace(by_rows, backend=paired),
         scan=ScanTile(programs=4 * processors, values=32, warps=4, backend=mfma),
-        twig=ScanTile(programs=4 * processors, values=64, warps=4, backend=mfma),
+        twig=ScanTile(programs=4 * processors, values=32, warps=4, backend=paired),
         quantise=replace(by_rows, warps=8),
         rms_norm_int8=by_rows,
         gated_norm_int8=replace(by_rows, warps=8),
