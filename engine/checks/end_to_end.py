@@ -26,7 +26,9 @@ def built_in_answers(engine: Engine) -> list[Answer]:
         ImageDraw.Draw(image).ellipse((40, 60, 180, 200), "red")
         questions = {"colour": _choice("What colour is the disc?", "red", "green", "blue")}
         requests.append({"state": "A drawing.", "images": [image], "questions": questions})
-    return [answer for request in requests for answer in engine.system_one(**request)["answers"].values()]
+    # Two right kernel sets sample different thoughts.
+    responses = (engine.system_one(**request, think_mode="never") for request in requests)
+    return [answer for response in responses for answer in response["answers"].values()]
 
 
 def all_answered(answers: list[Answer]) -> Finding:

@@ -99,16 +99,16 @@ def test_each_launch_goes_to_the_stream_that_is_current_then(gpu, hip, runs):
 
 
 def test_code_is_compiled_once_for_each_source(monkeypatch, hip, own_cache):
-    program = Program.of("join.hip", 64, INT8=1, EPILOGUE="ADD")
+    program = Program.of("join.hip", 64, PLANES=1, FINE=128, INT8=1, EPILOGUE="ADD")
     code = Runtime().code(program)
     monkeypatch.setattr(Runtime, "_compile", lambda *arguments: b"compiled again")
     assert Runtime().code(program) == code
-    assert Runtime().code(Program.of("join.hip", 64, INT8=1, EPILOGUE="STORE")) == b"compiled again"
+    assert Runtime().code(Program.of("join.hip", 64, PLANES=1, FINE=128, INT8=1, EPILOGUE="STORE")) == b"compiled again"
 
 
 def test_a_cache_that_cannot_be_written_is_only_a_warning(caplog, hip, own_cache):
     own_cache.write_text("a file where the folder should be")
-    assert Runtime().code(Program.of("join.hip", 64, INT8=1, EPILOGUE="ADD")).startswith(b"\x7fELF")
+    assert Runtime().code(Program.of("join.hip", 64, PLANES=1, FINE=128, INT8=1, EPILOGUE="ADD")).startswith(b"\x7fELF")
     assert "cannot be kept" in caplog.text
 
 

@@ -8,18 +8,21 @@ import re
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from unittest import mock
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
 from oneread import Engine, StartupError, platforms
+from oneread.engine.checks.end_to_end import all_answered, built_in_answers
 from oneread.engine.checks.probe import Probe
 from oneread.engine.checks.startup import check_at_startup
 from oneread.engine.loading import Model
 from oneread.engine.model.checkpoint import Checkpoint
 from oneread.engine.runtime import encoder
 from oneread.engine.runtime.forest import Size
+from oneread.engine.runtime.stepper import Stepper
 from oneread.kernels_torch.tables import NONE
 from oneread.launcher.cli import app
 from oneread.platforms import cpu, rocm, select_platform
@@ -28,6 +31,7 @@ from oneread.platforms.group import Group
 from oneread.platforms.kernels import Kernels, torch_kernels
 from oneread.platforms.tuning_table import TuningTable
 from oneread.server import serving
+from support import startlux
 from support.checkpoints import write_chat
 from support.ranks import write_divisible
 from support.requests import TICKET
@@ -228,6 +232,13 @@ def test_a_fault_that_only_the_whole_model_shows(plant, tiny):
     assert not failures(tiny, *FLAGS)
     plant(readout=flattens_short_lists)
     assert failures(tiny, *FLAGS) == {("built-in requests", "mean gap from torch kernels")}
+
+
+def test_built_in_requests_do_not_think(tmp_path):
+    folder = startlux.write(tmp_path / "model", "autothink", auto_think={"think_mode": "always", "budget": 2})
+    with Engine(folder, platform="cpu") as engine, mock.patch.object(Stepper, "launch") as launch:
+        assert all_answered(built_in_answers(engine)).passed
+    launch.assert_not_called()
 
 
 def test_requests_need_a_model(tmp_path):
