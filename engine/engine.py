@@ -30,7 +30,7 @@ from .model.weights import LoadFormat
 from .parallel.messages import Recipe
 from .parallel.team import Team
 from .runtime.buckets import LARGEST_SLAB
-from .runtime.forest import Logits, pictures_in
+from .runtime.forest import Logits
 from .runtime.memory import Room
 from .runtime.scheduler import Scheduler
 from .runtime.state_cache import CacheCounts
@@ -198,8 +198,7 @@ class Engine:
         prepared = family.prepare(request, self.card.max_request_tokens, self._thoughts)
         if strict:
             raise_first(prepared.failures)
-        self.room.check(prepared.forest)
-        tree_tokens = self.room.tree_tokens(sum(map(len, pictures_in(prepared.forest))))
+        tree_tokens = self.room.check(prepared.forest)
         return Work(self.card.name, request, prepared, strict, tree_tokens)
 
     async def run(self, work: Work) -> Response:

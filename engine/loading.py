@@ -1,8 +1,10 @@
 """From a checkpoint to a runner that is warmed up."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
+from torch import Tensor
 
 from ..errors import StartupError
 from ..platforms import Platform
@@ -95,10 +97,13 @@ class Model:
             raise StartupError(f"{self.checkpoint.name} does not fit in the free memory of the GPU") from error
 
     def decoder(self, weights: Weights, platform: Platform, max_thoughts: int) -> Decoder:
-        head = None
-        if self.family.sampling and max_thoughts:
-            head = Head(self.weights(head_of(self.config)), self.family.sampling, platform)
-        return Decoder(weights, self.family.readout(self.weights), self.config, platform, head)
+        readout, head = self._readout_and_head(platform, max_thoughts)
+        return Decoder(weights, readout, self.config, platform, head)
+
+    def _readout_and_head(self, platform: Platform, max_thoughts: int) -> tuple[Tensor, Head | None]:
+        weights, sampling = cache(self.weights), self.family.sampling  # both come from one large tensor
+        head = Head(weights(head_of(self.config)), sampling, platform) if sampling and max_thoughts else None
+        return self.family.readout(weights), head
 
 
 def _check_dense(checkpoint: Checkpoint) -> None:

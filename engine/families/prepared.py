@@ -102,7 +102,7 @@ class Prepared:
 
     @property
     def thinks(self) -> bool:
-        return any(leaf.thought for each in self.leaves.values() for leaf in each)
+        return any(tree.thinks for tree in self.forest)
 
     @property
     def tokens(self) -> int:

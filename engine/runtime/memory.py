@@ -39,7 +39,8 @@ class Room:
         fitting = (self.spare_bytes - picture_tokens * self.bytes_per_picture_token) // self.bytes_per_row
         return min(MAX_TREE_TOKENS, max(self.slab_rows, fitting))
 
-    def check(self, forest: Sequence[Segment]) -> None:
+    def check(self, forest: Sequence[Segment]) -> int:
+        """Returns the most tokens of a tree beside this forest's pictures."""
         tokens = max((tree.size.rows for tree in forest), default=0)
         limit = self.tree_tokens(sum(map(len, pictures_in(forest))))
         if tokens > limit:
@@ -51,6 +52,7 @@ class Room:
                 raise _too_long(
                     f"a thought and its prompt may take {tokens} tokens, and what fits", self.thought_tokens
                 )
+        return limit
 
 
 def _too_long(problem: str, limit: int) -> RequestError:

@@ -91,7 +91,7 @@ class StateCache:
         (*states, leaf), held, lineage = path, [], b""
         for state in states:
             held.append(self._entry_for(state, lineage, self._longest(state, lineage)))
-            lineage += state.digests[len(state.tokens)]
+            lineage = _key(state, lineage)
         held.append(self._make(thought, len(leaf.tokens) + thought.budget))
         if len(entries := [entry for entry in held if entry]) == len(path):
             return entries
@@ -108,7 +108,7 @@ class StateCache:
     def _arrange(self, forest: Sequence[Segment]) -> Reuse:
         reuse, firsts, states = Reuse(), dict[bytes, Segment](), list(_states(forest))
         for state, lineage in states:
-            if (first := firsts.setdefault(lineage + state.digests[len(state.tokens)], state)) is not state:
+            if (first := firsts.setdefault(_key(state, lineage), state)) is not state:
                 reuse.twins[state] = first
         for state, hit in self._hits(forest):  # first, so that no miss drops them
             if state not in reuse.twins:
@@ -124,7 +124,7 @@ class StateCache:
 
     def _save(self, state: Segment, lineage: bytes, reuse: Reuse) -> None:
         length = len(state.tokens)
-        known = self._entries.get(lineage + state.digests[length])
+        known = self._entries.get(_key(state, lineage))
         is_wanted = not known.filled if known else state.lasting or (self.keeps and length >= SHORTEST)
         if not is_wanted or not (whole := self._entry_for(state, lineage, reuse.loaded.get(state))):
             return
@@ -140,11 +140,11 @@ class StateCache:
             if entry := self._longest(state, lineage):
                 yield state, entry
                 if entry.tokens == len(state.tokens):
-                    yield from self._hits(state.children, lineage + state.digests[entry.tokens])
+                    yield from self._hits(state.children, _key(state, lineage))
 
     def _longest(self, state: Segment, lineage: bytes) -> Entry | None:
         """If the whole state is waiting to be filled, only a prefix with which it shares its pages will do."""
-        whole = self._entries.get(lineage + state.digests[len(state.tokens)])
+        whole = self._entries.get(_key(state, lineage))
         for digest in reversed(state.digests.values()):
             entry = self._entries.get(lineage + digest)
             if entry and entry.filled and (not whole or whole.pages[: len(entry.pages)] == entry.pages):
@@ -152,7 +152,7 @@ class StateCache:
         return None
 
     def _entry_for(self, state: Segment, lineage: bytes, prefix: Entry | None) -> Entry | None:
-        key = lineage + state.digests[len(state.tokens)]
+        key = _key(state, lineage)
         if key in self._entries:
             return _held(self._entries[key])
         return self._make(key, len(state.tokens), prefix.pages if prefix else [])
@@ -192,6 +192,11 @@ class StateCache:
         self.counts = CacheCounts(hits + found.count(True), misses + found.count(False), tokens)
 
 
+def _key(state: Segment, lineage: bytes) -> bytes:
+    """Of the whole state, given that of the state above it."""
+    return lineage + state.digests[len(state.tokens)]
+
+
 def _held(entry: Entry) -> Entry:
     entry.users += 1
     return entry
@@ -205,4 +210,4 @@ def _states(trees: Iterable[Segment], lineage: bytes = b"") -> Iterator[tuple[Se
     """Each with the key of the state above it."""
     for state in filter(_is_state, trees):
         yield state, lineage
-        yield from _states(state.children, lineage + state.digests[len(state.tokens)])
+        yield from _states(state.children, _key(state, lineage))
