@@ -216,7 +216,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int8_gemm(
                     };
                     int row = top + below(i);
                     write(out, (long long)(row / PLANES) * out_stride, column + quarter % 2 * 8 + quarter / 2 * 4,
-                          scaled(0), scaled(1), row < rows && row % PLANES == 0 && column < columns);
+                          scaled(0), scaled(1), row < rows && (PLANES == 1 || row % PLANES == 0) && column < columns);
                 }
             }
         }
