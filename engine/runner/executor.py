@@ -16,8 +16,9 @@ from oneread.engine.resumable import Resumable, finish
 
 from .capture import GraphCapturer
 from .decode_runner import DecodeRunner
-from .graph import PictureEmbeddings, PrefillGraph, SharedHidden
+from .graph import PictureEmbeddings, PrefillGraph
 from .pacing import Pacer, eager_steps_ahead
+from .piecewise import SharedHidden
 from .transfers import Download, download
 
 GRAPH_PAGES = 2048  # A graph has room for 131,072 cached tokens. A prefill that loads more runs eagerly.
@@ -106,7 +107,10 @@ class Executor:
 
     def _warm_up(self) -> None:
         """Run every bucket once. The largest goes first, so that the other graphs reuse its memory."""
-        hidden = SharedHidden(self.decoder, self.largest_batch.rows) if self._capturer else None
+        device = self.platform.device.torch_device
+        hidden = (
+            SharedHidden(self.largest_batch.rows, self.decoder.config.hidden_size, device) if self._capturer else None
+        )
         for bucket in reversed(self.buckets):
             planned = self.plan([one_token()], bucket=bucket)
             if hidden and bucket.fits(self.largest_batch):
