@@ -19,7 +19,7 @@ class TableError(StartupError):
 
 class Column(NamedTuple):
     name: str  # It is unique in its table, and never blank.
-    kind: Any = str  # Parquet stores the column as this: str, float, int, bool or an Arrow type.
+    kind: Any = str  # Parquet stores the column as this: str, float, int, bool, or the input's Arrow field.
     heading: str | None = None  # The input's own text for it, which a format that allows blanks and repeats keeps.
 
     @property

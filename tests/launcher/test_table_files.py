@@ -2,12 +2,15 @@
 
 import csv
 import json
+import subprocess
+import sys
 import zipfile
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from uuid import UUID
 
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -237,6 +240,28 @@ def test_parquet_keeps_every_type(tmp_path):
     assert pq.read_table(copy(path, tmp_path / "out.parquet")) == pq.read_table(path)
     for ending in ("csv", "xlsx", "jsonl"):
         assert grid_of(copy(path, tmp_path / f"out.{ending}")) == grid_of(path)
+
+
+@pytest.mark.filterwarnings("ignore:.*(BDay|PeriodDtype).*:FutureWarning")
+def test_periods_in_parquet_have_the_text_that_pandas_gives_them(tmp_path):
+    frequencies = "Y Y-JUN Q Q-MAR M 2M W W-MON W-WED W-THU W-SAT B D h min s ms us ns".split()
+    moments = ["2026-03-05 07:08:09.123456789", "1961-12-29", None]
+    frame = pd.DataFrame({name: pd.DatetimeIndex(moments).to_period(name) for name in frequencies})
+    path = tmp_path / "t.parquet"
+    frame.to_parquet(path)
+    expected = [frequencies, *([str(period) for period in row] for row in frame.values[:2]), [""] * len(frequencies)]
+    assert grid_of(path) == expected
+    assert pd.read_parquet(copy(path, tmp_path / "out.parquet")).equals(frame)
+    # The command itself does not import pandas, so Arrow does not know the type there.
+    unregistered = (
+        "import json, sys, pyarrow.parquet as pq; from oneread.launcher.tables import parquet;"
+        "assert 'extension<' not in str(pq.read_schema(sys.argv[1]).types);"
+        "table = parquet.read(sys.argv[1]); print(json.dumps([row.cells for row in table.rows()]));"
+        "parquet.write(sys.argv[2], table.layout, (row.values for row in table.rows()))"
+    )
+    printed = subprocess.check_output([sys.executable, "-P", "-c", unregistered, path, tmp_path / "again.parquet"])
+    assert json.loads(printed) == expected[1:]
+    assert pd.read_parquet(tmp_path / "again.parquet").equals(frame)
 
 
 @pytest.mark.parametrize("ending", ["xlsx", "parquet", "jsonl"])
