@@ -3,17 +3,17 @@
 import base64
 import json
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from oneread.server.local import LocalBackend
 from oneread.server.service import Service
 from oneread.server.serving import listening
 from oneread.server.settings import Settings
+from support.browser import chromium
 from support.media import clip, data_url, photo, saved
 from support.serving import served, until
 
@@ -22,16 +22,12 @@ OTHER_KEY = "sécond"
 NASTY = "<img src=x onerror=alert(1)> '\" $(exit 1) \\ é"
 YES_OR_NO = {"late": {"type": "noul", "instructions": "Is it late?"}}
 BOX = {"fan": {"type": "box", "instructions": "The fan"}}
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on the PATH")
-    with sync_playwright() as playwright:
-        arguments = [*QUIET, "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        yield playwright.chromium.launch(executable_path=chromium, args=arguments)
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")
