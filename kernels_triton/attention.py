@@ -16,6 +16,7 @@ from oneread.ops.tables import Rows
 from oneread.ops.types import KVCache
 
 from .fixed_max import fixed_max_sums
+from .head_parts import FIRST_PART, add_weighted, dot_products, load_parts, part_channels, part_widths, zero_parts
 from .overlap import wait_for_previous_kernel
 from .tables import CHUNK, NONE, load_chunk, load_span
 from .tiles import AttentionTile
@@ -30,20 +31,24 @@ def attention(
     kv_heads, capacity, _ = kv.keys.shape
     fitting = (tile for tile in tiles if heads // kv_heads % tile.heads == 0)
     tile = next(tile for tile in fitting if len(q) // CHUNK.value * heads // tile.heads >= tile.min_programs)
-    descriptors = [
-        TensorDescriptor.from_tensor(part.flatten(0, 1), [tile.keys, dim]) if tile.descriptors else None for part in kv
-    ]
+    descriptors: list[TensorDescriptor | None] = [None] * 4
+    if tile.descriptors:
+        boxes = [[tile.keys, width] for width in part_widths(dim)]
+        descriptors[: 2 * len(boxes)] = (
+            TensorDescriptor.from_tensor(cache.flatten(0, 1), box) for box in boxes for cache in kv
+        )
     _attention[(len(rows.chunks), heads // tile.heads)](
         q, *kv, *descriptors, gate, out, spans, rows.chunks, capacity, 0 if gate is None else gate.stride(0),
         SCALE=scale * math.log2(math.e), HEADS=heads, GROUP=heads // kv_heads, TILE_HEADS=tile.heads, DIM=dim,
-        KEYS=tile.keys, FIXED_MAX=tile.fixed_max, DEPTH=min(dim, tile.depth or dim), **tile.options,
+        KEYS=tile.keys, FIXED_MAX=tile.fixed_max, DEPTH=math.gcd(dim, tile.depth or dim), **tile.options,
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["capacity"])
 def _attention(
-    q, keys, values, key_descriptor, value_descriptor, gate, out, spans, chunks, capacity, gate_stride,
+    q, keys, values, key_descriptor, value_descriptor, second_key_descriptor, second_value_descriptor, gate, out, spans,
+    chunks, capacity, gate_stride,
     SCALE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, TILE_HEADS: tl.constexpr, DIM: tl.constexpr,
     KEYS: tl.constexpr, FIXED_MAX: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -55,6 +60,7 @@ def _attention(
     gate: the same with rows gate_stride apart, or None
     keys, values: [HEADS / GROUP, capacity, DIM]
     key_descriptor, value_descriptor: TMA descriptors of those as [KV heads * capacity, DIM], or None
+    second_key_descriptor, second_value_descriptor: the same for a head's second part, if it has one
     spans, chunks: tables of `Span` and `Chunk`
     SCALE: the softmax's scale times log2(e)
     """
@@ -67,14 +73,13 @@ def _attention(
 
     # The query tile is the chunk's rows for one head, then the same rows for the next head.
     tile_rows = tl.arange(0, TILE_HEADS * CHUNK)[:, None]
-    dims = tl.arange(0, DIM)[None, :]
     rows = tile_rows % CHUNK
-    columns = (first_head + tile_rows // CHUNK) * DIM + dims
+    columns = [(first_head + tile_rows // CHUNK) * DIM + channels for channels in part_channels(DIM)]
     if DEPTH == DIM:
-        query = tl.load(q + start * (HEADS * DIM) + (rows * (HEADS * DIM) + columns), rows < size, 0.0)
+        query = [tl.load(q + start * (HEADS * DIM) + (rows * (HEADS * DIM) + at), rows < size, 0.0) for at in columns]
     else:  # The query is loaded a slice at a time, for each key tile. Rows past the end repeat the last one.
         first_slice = (first_head + tile_rows // CHUNK) * DIM + tl.arange(0, DEPTH)[None, :]
-        query = q + start * (HEADS * DIM) + (tl.minimum(rows, size - 1) * (HEADS * DIM) + first_slice)
+        query = (q + start * (HEADS * DIM) + (tl.minimum(rows, size - 1) * (HEADS * DIM) + first_slice),)
 
     first_key = first_head // GROUP * capacity
     if FIXED_MAX:
@@ -84,28 +89,29 @@ def _attention(
         )
     else:
         total, accumulator = _online_sums(
-            query, keys, values, key_descriptor, value_descriptor, first_key, spans, span, offset, size, rows, dims,
-            SCALE, KEYS,
+            query, keys, values, key_descriptor, value_descriptor, second_key_descriptor, second_value_descriptor,
+            first_key, spans, span, offset, size, rows, SCALE, KEYS, DIM,
         )  # fmt: skip
 
-    accumulator *= (1.0 / total)[:, None]
-    if gate is not None:
-        gate_logits = tl.load(gate + start * gate_stride + (rows * gate_stride + columns), rows < size, 0.0)
-        accumulator *= tl.sigmoid(gate_logits.to(tl.float32))
-    target = out + start * (HEADS * DIM) + (rows * (HEADS * DIM) + columns)
-    tl.store(target, accumulator.to(out.dtype.element_ty), rows < size)
+    for part in tl.static_range(len(columns)):
+        mixed = accumulator[part] * (1.0 / total)[:, None]
+        if gate is not None:
+            gate_logits = tl.load(gate + start * gate_stride + (rows * gate_stride + columns[part]), rows < size, 0.0)
+            mixed *= tl.sigmoid(gate_logits.to(tl.float32))
+        target = out + start * (HEADS * DIM) + (rows * (HEADS * DIM) + columns[part])
+        tl.store(target, mixed.to(out.dtype.element_ty), rows < size)
 
 
 @triton.jit
 def _online_sums(
-    query, keys, values, key_descriptor, value_descriptor, first_key, spans, span, offset, size, rows, dims,
-    SCALE: tl.constexpr, KEYS: tl.constexpr,
+    query, keys, values, key_descriptor, value_descriptor, second_key_descriptor, second_value_descriptor, first_key,
+    spans, span, offset, size, rows, SCALE: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """Return the softmax's denominators [queries] and numerators [queries, dim]. The KV head starts at `first_key`."""
-    DIM: tl.constexpr = query.shape[1]
-    running_max = tl.full((query.shape[0],), float("-inf"), tl.float32)
-    running_sum = tl.zeros((query.shape[0],), tl.float32)
-    accumulator = tl.zeros(query.shape, tl.float32)
+    QUERIES: tl.constexpr = rows.shape[0]
+    running_max = tl.full((QUERIES,), float("-inf"), tl.float32)
+    running_sum = tl.zeros((QUERIES,), tl.float32)
+    accumulator = zero_parts(QUERIES, DIM)
     own_span = span
     while span != NONE:
         key_start, key_count, parent, causal = load_span(spans, span)
@@ -118,32 +124,43 @@ def _online_sums(
         unmasked = tl.where(is_diagonal, offset, key_count) // KEYS * KEYS
         for first in range(0, unmasked, KEYS):
             if key_descriptor is None:
-                tile = (first + tl.arange(0, KEYS))[:, None] * DIM + dims
-                key = tl.load(span_keys + tile)
-                value = tl.load(span_values + tile)
+                starts = (first + tl.arange(0, KEYS))[:, None] * DIM
+                key = load_parts(span_keys, starts, DIM)
+                value = load_parts(span_values, starts, DIM)
             else:
-                key = key_descriptor.load([key_start + first, 0])
-                value = value_descriptor.load([key_start + first, 0])
+                key = _load_boxes(key_descriptor, second_key_descriptor, key_start + first)
+                value = _load_boxes(value_descriptor, second_value_descriptor, key_start + first)
             running_max, running_sum, accumulator = online_softmax(
-                tl.dot(query, key.T), value, running_max, running_sum, accumulator, SCALE
+                dot_products(query, key), value, running_max, running_sum, accumulator, SCALE
             )
         # The remaining tiles cross the causal diagonal or the segment's end, so they need a mask.
         for first in tl.range(unmasked, key_count, KEYS, num_stages=1):
             index = first + tl.arange(0, KEYS)
-            tile = tl.minimum(index, key_count - 1)[:, None] * DIM + dims  # Keys past the end repeat the last one.
-            scores = tl.where(index[None, :] < visible, tl.dot(query, tl.load(span_keys + tile).T), float("-inf"))
+            starts = tl.minimum(index, key_count - 1)[:, None] * DIM  # Keys past the end repeat the last one.
+            scores = dot_products(query, load_parts(span_keys, starts, DIM))
+            scores = tl.where(index[None, :] < visible, scores, float("-inf"))
             running_max, running_sum, accumulator = online_softmax(
-                scores, tl.load(span_values + tile), running_max, running_sum, accumulator, SCALE
+                scores, load_parts(span_values, starts, DIM), running_max, running_sum, accumulator, SCALE
             )
         span = parent
     return running_sum, accumulator
 
 
 @triton.jit
+def _load_boxes(descriptor, second_descriptor, row):
+    """Load the parts of a tile of keys or values through TMA."""
+    parts = (descriptor.load([row, 0]),)
+    if second_descriptor is not None:
+        parts += (second_descriptor.load([row, FIRST_PART]),)
+    return parts
+
+
+@triton.jit
 def online_softmax(scores, value, running_max, running_sum, accumulator, SCALE: tl.constexpr):
-    """Fold one tile of scores [queries, keys] and its values [keys, dim] into the running softmax, in base 2."""
+    """Fold one tile of scores [queries, keys] and the parts of its values into the running softmax, in base 2."""
     new_max = tl.maximum(running_max, tl.max(scores, 1) * SCALE)
     probabilities = tl.exp2(scores * SCALE - new_max[:, None])
     rescale = tl.exp2(running_max - new_max)
-    accumulator = tl.dot(probabilities.to(value.dtype), value, accumulator * rescale[:, None])
+    weights = probabilities.to(value[0].dtype)
+    accumulator = add_weighted(weights, value, [part * rescale[:, None] for part in accumulator])
     return new_max, running_sum * rescale + tl.sum(probabilities, 1), accumulator

@@ -91,7 +91,7 @@ def _attend(
 
     running_max = tl.full((QUERIES,), float("-inf"), tl.float32)
     running_sum = tl.zeros((QUERIES,), tl.float32)
-    accumulator = tl.zeros((QUERIES, DIM), tl.float32)
+    accumulator = (tl.zeros((QUERIES, DIM), tl.float32),)  # A decoder's head is one part: see head_parts.py.
     for index in range(split, count, SPLITS):
         page = tl.load(pages + 2 * index)
         size = tl.where(index == count - 1, own_key % PAGE + 1, tl.load(pages + 2 * index + 1))
@@ -105,14 +105,15 @@ def _attend(
                 value = tl.load(values + start + tile)
                 scores = tl.where(within[None, :] < size, tl.dot(query, key.T), float("-inf"))
             else:
-                scores = tl.where(within[None, :] < size, key_scores(query, keys + start, starts, DIM), float("-inf"))
+                scores = key_scores((query,), keys + start, starts, DIM)
+                scores = tl.where(within[None, :] < size, scores, float("-inf"))
                 value = tl.load(values + start + tile)
             running_max, running_sum, accumulator = online_softmax(
-                scores, value, running_max, running_sum, accumulator, SCALE
+                scores, (value,), running_max, running_sum, accumulator, SCALE
             )
     tl.store(
         split_outputs + (heads[:, None] * SPLITS + split) * DIM + dims,
-        accumulator * (1.0 / running_sum)[:, None],
+        accumulator[0] * (1.0 / running_sum)[:, None],
         live[:, None],
     )
     tl.store(split_lse + heads * SPLITS + split, running_max + tl.log2(running_sum), live)

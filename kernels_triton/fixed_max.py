@@ -9,6 +9,7 @@ and a third uses it.
 import triton
 import triton.language as tl
 
+from .head_parts import add_weighted, load_parts, zero_parts
 from .scores import key_scores
 from .tables import NONE, load_span
 
@@ -24,12 +25,13 @@ def fixed_max_sums(
 ):
     """Return the softmax's denominators [queries] and numerators [queries, DIM], over one head's keys and values.
 
-    `query` is as `key_scores` takes it.
+    `query` is as `key_scores` takes it, and the numerators come in parts.
     """
-    shift = tl.full((query.shape[0],), float("-inf"), tl.float32)
-    overflowed = tl.zeros((query.shape[0],), tl.int1)
-    total = tl.zeros((query.shape[0],), tl.float32)
-    accumulator = tl.zeros((query.shape[0], DIM), tl.float32)
+    QUERIES: tl.constexpr = rows.shape[0]
+    shift = tl.full((QUERIES,), float("-inf"), tl.float32)
+    overflowed = tl.zeros((QUERIES,), tl.int1)
+    total = tl.zeros((QUERIES,), tl.float32)
+    accumulator = zero_parts(QUERIES, DIM)
     done = 0
     while done < PASSES:
         total, accumulator, shift = _one_pass(
@@ -50,9 +52,9 @@ def _one_pass(
     A span's masked tiles come first, and include at least its last one. Only they change a shift: the first of all sets
     it, and the others raise it if its row has overflowed. So a row's bits do not depend on whether its neighbours have.
     """
-    dims = tl.arange(0, DIM)[None, :]
-    totals = tl.zeros((query.shape[0], KEYS // 2), tl.float32)  # Lanes add their totals together only at the end.
-    accumulator = tl.zeros((query.shape[0], DIM), tl.float32)
+    QUERIES: tl.constexpr = rows.shape[0]
+    totals = tl.zeros((QUERIES, KEYS // 2), tl.float32)  # Lanes add their totals together only at the end.
+    accumulator = zero_parts(QUERIES, DIM)
     span = own_span
     while span != NONE:
         key_start, key_count, parent, causal = load_span(spans, span)
@@ -68,17 +70,17 @@ def _one_pass(
             scores = tl.where(index[None, :] < visible, key_scores(query, span_keys, starts, DIM), float("-inf"))
             may_rise = overflowed | (shift == float("-inf"))
             shift = tl.where(may_rise, tl.maximum(shift, tl.max(scores, 1) * SCALE), shift)
-            totals, accumulator = _add_tile(scores, span_values + (starts + dims), shift, totals, accumulator, SCALE)
+            totals, accumulator = _add_tile(scores, span_values, starts, shift, totals, accumulator, SCALE, DIM)
         for first in range(0, unmasked, KEYS):
             starts = (first + tl.arange(0, KEYS))[:, None] * DIM
             scores = key_scores(query, span_keys, starts, DIM)
-            totals, accumulator = _add_tile(scores, span_values + (starts + dims), shift, totals, accumulator, SCALE)
+            totals, accumulator = _add_tile(scores, span_values, starts, shift, totals, accumulator, SCALE, DIM)
         span = parent
     return tl.sum(totals, 1), accumulator, shift
 
 
 @triton.jit
-def _add_tile(scores, value_pointers, shift, totals, accumulator, SCALE: tl.constexpr):
+def _add_tile(scores, values, starts, shift, totals, accumulator, SCALE: tl.constexpr, DIM: tl.constexpr):
     """Add one tile of scores [queries, keys] and its values [keys, dim] to the totals and the numerators, in base 2.
 
     On gfx942, rounding a weight to bf16 takes five instructions, and truncating it takes one. The denominator sums the
@@ -88,4 +90,4 @@ def _add_tile(scores, value_pointers, shift, totals, accumulator, SCALE: tl.cons
     weights = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     # The tile's halves lie in the same lanes, and adding them first saves registers.
     totals += tl.sum(bits.to(tl.float32, bitcast=True).reshape(totals.shape[0], 2, totals.shape[1]), 1)
-    return totals, tl.dot(weights, tl.load(value_pointers), accumulator)
+    return totals, add_weighted(weights, load_parts(values, starts, DIM), accumulator)

@@ -53,41 +53,51 @@ def _rope(
     wait_for_previous_kernel(OVERLAP)
     if row >= count:
         return
-    pairs = tl.arange(0, PAIRS)[None, :]
+    pairs = _padded_range(PAIRS)
     key_row = tl.load(key_rows + row).to(tl.int64)
-    angles = tl.load(positions + row * 3 + tl.load(axes + pairs)) * PAIRS + pairs
-    cos = tl.load(cos_table + angles)
-    sin = tl.load(sin_table + angles)
-    _rotate(q + row * row_stride, out + row * (HEADS * DIM), DIM, query_gain, eps, cos, sin, HEADS, TILE, DIM)
-    _rotate(k + row * row_stride, keys + key_row * DIM, head_stride, key_gain, eps, cos, sin, KV_HEADS, KV_TILE, DIM)
+    angles = tl.load(positions + row * 3 + tl.load(axes + pairs, pairs < PAIRS, 0)) * PAIRS + pairs
+    cos = tl.load(cos_table + angles, pairs < PAIRS)
+    sin = tl.load(sin_table + angles, pairs < PAIRS)
+    offset = row * row_stride
+    _rotate(q + offset, out + row * (HEADS * DIM), DIM, query_gain, eps, cos, sin, HEADS, TILE, DIM, PAIRS)
+    _rotate(k + offset, keys + key_row * DIM, head_stride, key_gain, eps, cos, sin, KV_HEADS, KV_TILE, DIM, PAIRS)
 
     heads = tl.arange(0, KV_TILE)[:, None]
-    dims = tl.arange(0, DIM)[None, :]
-    value = tl.load(v + row * row_stride + (heads * DIM + dims), heads < KV_HEADS)
-    tl.store(values + key_row * DIM + (heads.to(tl.int64) * head_stride + dims), value, heads < KV_HEADS)
+    dims = _padded_range(DIM)
+    live = (heads < KV_HEADS) & (dims < DIM)
+    value = tl.load(v + offset + (heads * DIM + dims), live)
+    tl.store(values + key_row * DIM + (heads.to(tl.int64) * head_stride + dims), value, live)
+
+
+@triton.jit
+def _padded_range(COUNT: tl.constexpr):
+    """Return [1, a power of two] with at least COUNT numbers from 0. Only a vision tower's heads need the padding."""
+    return tl.arange(0, triton.next_power_of_2(COUNT))[None, :]
 
 
 @triton.jit
 def _rotate(
-    source, target, head_stride, gain, eps, cos, sin, HEADS: tl.constexpr, TILE: tl.constexpr, DIM: tl.constexpr
-):
+    source, target, head_stride, gain, eps, cos, sin,
+    HEADS: tl.constexpr, TILE: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
     """Normalise and rotate one row's [HEADS, DIM], and store its heads head_stride apart."""
-    PAIRS: tl.constexpr = cos.shape[1]
     heads = tl.arange(0, TILE)[:, None]
-    pairs = tl.arange(0, PAIRS)[None, :]
-    dims = tl.arange(0, DIM)[None, :]
-    live = heads < HEADS
+    pairs = _padded_range(PAIRS)
+    dims = _padded_range(DIM)
+    live = (heads < HEADS) & (dims < DIM)
+    live_pairs = (heads < HEADS) & (pairs < PAIRS)
     source += heads * DIM
     target += heads.to(tl.int64) * head_stride
     whole = tl.load(source + dims, live, 0.0).to(tl.float32)
-    first = tl.load(source + pairs, live, 0.0).to(tl.float32)
-    second = tl.load(source + PAIRS + pairs, live, 0.0).to(tl.float32)
+    first = tl.load(source + pairs, live_pairs, 0.0).to(tl.float32)
+    second = tl.load(source + PAIRS + pairs, live_pairs, 0.0).to(tl.float32)
     if gain is not None:
+        tl.static_assert(dims.shape[1] == DIM, "a head with a norm is not padded")
         scale = tl.rsqrt(tl.sum(whole * whole, 1, keep_dims=True) / DIM + eps)
         whole *= scale * tl.load(gain + dims)
         first *= scale * tl.load(gain + pairs)
         second *= scale * tl.load(gain + PAIRS + pairs)
     dtype = target.dtype.element_ty
-    tl.store(target + pairs, (first * cos - second * sin).to(dtype), live)
-    tl.store(target + PAIRS + pairs, (second * cos + first * sin).to(dtype), live)
+    tl.store(target + pairs, (first * cos - second * sin).to(dtype), live_pairs)
+    tl.store(target + PAIRS + pairs, (second * cos + first * sin).to(dtype), live_pairs)
     tl.store(target + dims, whole.to(dtype), live & (dims >= 2 * PAIRS))

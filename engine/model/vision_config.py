@@ -52,8 +52,8 @@ class VisionConfig(BaseModel, frozen=True):
 
     @property
     def padded_head_dim(self) -> int:
-        """The head size after padding, since the attention kernels take only powers of two."""
-        return max(32, 1 << (self.head_dim - 1).bit_length())
+        """The head size after padding, since the attention kernels take only powers of two, and 96."""
+        return 96 if 64 < self.head_dim <= 96 else max(32, 1 << (self.head_dim - 1).bit_length())
 
     @property
     def table_side(self) -> int:

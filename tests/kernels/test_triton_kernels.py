@@ -38,12 +38,12 @@ def test_norms(kernels, micro_batch):
     assert_rows_close(kernels.gated_norm(x, gate, gain, 0.1, micro_batch.rows), expected, micro_batch.rows)
 
 
-@pytest.mark.parametrize(("dim", "normed"), [(256, True), (64, False)])
-def test_rope(kernels, dim, normed):
+@pytest.mark.parametrize(("dim", "pairs", "normed"), [(256, 32, True), (64, 32, False), (96, 48, False)])
+def test_rope(kernels, dim, pairs, normed):
     batch = tables([segment(65), segment(7)], DEVICE, max_rows=64)
     micro_batch = batch.micro_batches[1]
-    angles = random(500, 32, dtype=torch.float32)
-    rotary = Rotary(angles.cos(), angles.sin(), torch.arange(32, dtype=torch.int32, device=DEVICE) % 3)
+    angles = random(500, pairs, dtype=torch.float32)
+    rotary = Rotary(angles.cos(), angles.sin(), torch.arange(pairs, dtype=torch.int32, device=DEVICE) % 3)
     norm = HeadNorm(*random(2, dim, dtype=torch.float32), 0.1) if normed else None
     q, k, v = activation(micro_batch, 12, dim).split([6, 3, 3], 1)
     ours, theirs = (KVCache(*poisoned(2, 3, batch.row_capacity, dim)) for _ in range(2))
@@ -55,7 +55,7 @@ def test_rope(kernels, dim, normed):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "gated"), [(4, 2, 256, True), (3, 1, 64, False), (2, 2, 128, False)]
+    ("heads", "kv_heads", "dim", "gated"), [(4, 2, 256, True), (3, 1, 64, False), (2, 2, 96, False)]
 )
 def test_attention(kernels, heads, kv_heads, dim, gated):
     batch = tables(TREES, DEVICE, max_rows=128)
