@@ -4,7 +4,7 @@ Each file is opened once, and each picture is decoded once, however often the pr
 """
 
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -20,8 +20,8 @@ from .jobs import CancelCheck, DecodeJob
 from .picture import DEFAULT_LIMITS, Picture, PixelLimits, Pixels, Size, frame_size, image_size, strip_sizes
 from .pixels import BandResizer, resized
 from .sampling import Pair
-from .threads import overlapped
-from .videos import SampledRange, Video, open_video
+from .threads import for_each, overlapped
+from .videos import Part, SampledRange, Video, open_video
 
 MAX_REQUEST_PIXELS = 2**30  # in all its images together, before resizing
 MAX_VIDEOS = 16
@@ -141,34 +141,21 @@ def _video_job(video: Video, wanted: Sequence[tuple[Pair, Picture]]) -> DecodeJo
 
 
 def _decode_video(video: Video, wanted: Sequence[tuple[Pair, Picture]], check_cancelled: CancelCheck) -> None:
-    """Go through the video once. While it is decoded, other threads resize its frames, and copy and hash the pairs."""
-    pairs = _resized_pairs(video, wanted, check_cancelled)
-    list(overlapped(lambda pair: Picture.fill(*pair), pairs))
-
-
-def _resized_pairs(
-    video: Video, wanted: Sequence[tuple[Pair, Picture]], check_cancelled: CancelCheck
-) -> Iterator[tuple[Picture, list[Pixels]]]:
-    """Yield each picture with its frames, as soon as the second has been resized."""
-    sizes: dict[int, set[Size]] = defaultdict(set)
+    """Go through the video once. While a part's next frame is decoded, another thread resizes its last one."""
+    pixels = {picture: np.empty((2, *picture.size, 3), np.uint8) for _, picture in wanted}
+    places: dict[int, dict[Size, list[Pixels]]] = defaultdict(lambda: defaultdict(list))  # by the frame's number
     for pair, picture in wanted:
-        for number in pair:
-            sizes[number].add(picture.size)
-    numbers = sorted(sizes)
-    to_resize = iter(numbers)
+        for number, place in zip(pair, pixels[picture], strict=True):
+            places[number][picture.size].append(place)
 
-    def at_each_size(frame: Pixels) -> dict[tuple[int, Size], Pixels]:
-        number = next(to_resize)
-        return {(number, size): resized(frame, size) for size in sizes[number]}
+    def store(numbers: Iterator[int], frame: Pixels) -> None:
+        for size, alike in places[next(numbers)].items():
+            small = resized(frame, size)
+            for place in alike:
+                place[...] = small
 
-    frames = video.frames(numbers, check_cancelled)
-    unfilled = deque(sorted(wanted, key=lambda entry: entry[0][1]))
-    resized_frames: dict[tuple[int, Size], Pixels] = {}
-    for number, latest in zip(numbers, overlapped(at_each_size, frames), strict=True):
-        resized_frames |= latest
-        while unfilled and unfilled[0][0][1] == number:
-            pair, picture = unfilled.popleft()
-            yield picture, [resized_frames[index, picture.size] for index in pair]
-        # A picture has its own copy of its frames, so only those of the unfilled pictures are kept.
-        earliest = min((pair[0] for pair, _ in unfilled), default=number)
-        resized_frames = {key: pixels for key, pixels in resized_frames.items() if key[0] >= earliest}
+    def read(part: Part) -> None:
+        list(overlapped(partial(store, iter(part.numbers)), part.frames))
+
+    for_each(read, video.parts(sorted(places), check_cancelled))
+    for_each(lambda picture: picture.fill(pixels[picture]), list(pixels))

@@ -1,4 +1,4 @@
-"""Reading a video as numbered, upright frames at a constant rate. At most two frames are held in RGB at full size."""
+"""Reading a video as numbered, upright frames at a constant rate. A long one is read in several parts at once."""
 
 import math
 from bisect import bisect_right
@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from itertools import groupby
-from typing import Any, Protocol
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from .streams import (
     VideoStream,
     undecodable,
 )
+from .threads import thread_count
 
 MAX_SECONDS = 300
 MAX_FRAMES = 240 * MAX_SECONDS
@@ -35,6 +36,16 @@ CONVERSION_BYTES = 16  # Each pixel takes this much while one frame is resized, 
 # The images of a list are opened one by one, so this much is reserved for any of them, unless the first needs more.
 LISTED_PIXEL_BYTES = 24
 LISTED_IMAGE_BYTES = 24 * 2**20
+# A decoder's own threads mostly wait for one another's reference frames, so a long file gets several decoders.
+PART_PIXELS = 50_000_000  # Each has at least this many pixels of the file, over all frames, since it is slow to open.
+PARTS_BYTES = 256 * 2**20  # Together they take at most this much scratch memory.
+
+
+class Part(NamedTuple):
+    """Some of a video's frames, which one thread reads."""
+
+    numbers: Sequence[int]
+    frames: Iterator[Pixels]
 
 
 class Video(Protocol):
@@ -52,6 +63,10 @@ class Video(Protocol):
     def frames(self, numbers: Sequence[int], check_cancelled: CancelCheck = never_cancelled) -> Iterator[Pixels]:
         """Yield the frame for each number. The numbers must increase."""
 
+    def parts(self, numbers: Sequence[int], check_cancelled: CancelCheck) -> list[Part]:
+        """Share out the frames among parts, which may be read at the same time."""
+        return [Part(numbers, self.frames(numbers, check_cancelled))]
+
 
 def open_video(source: MediaSource) -> Video:
     if isinstance(source.value, SampledRange):
@@ -59,7 +74,7 @@ def open_video(source: MediaSource) -> Video:
     return FrameList(source) if is_frame_list(source.value) else VideoFile(source)
 
 
-class SampledRange:
+class SampledRange(Video):
     """One window of a scan. It holds only the frames of its overview, which are already decoded and resized."""
 
     source_pixels = 0
@@ -76,7 +91,7 @@ class SampledRange:
         return (self._frames[number] for number in numbers)
 
 
-class FrameList:
+class FrameList(Video):
     """A video that was sent as an array or a list of images."""
 
     def __init__(self, source: MediaSource) -> None:
@@ -110,21 +125,21 @@ class FrameList:
         return ImageReader(replace(self.source, value=self.source.value[index]))
 
 
-class VideoFile:
+class VideoFile(Video):
     """A video in a container file. Making one lists the packets, and decodes only one keyframe."""
 
     def __init__(self, source: MediaSource) -> None:
         self.source = source
         self._container = Container(read_bytes(source), source)
         self._seek_to: int | None = None
-        self._threads = 1  # One keyframe needs no more.
         if source.options.has_range:
             self._list_range()
         else:
             self._list_whole()
         self.count = len(self._timeline)
         with self._container.opened(self._seek_to) as stream:
-            height, width, _ = next(self._pixels(stream, self._shown[:1], never_cancelled)).shape
+            height, width, _ = next(self._pixels(stream, self._shown[:1], never_cancelled, threads=1)).shape
+        self._lookahead = stream.lookahead
         self.size = height, width
         self.source_pixels = max(self.count, len(self._shown)) * height * width
         # Each thread holds a frame beside the reference frames, so large frames of deep colour get fewer threads.
@@ -134,11 +149,37 @@ class VideoFile:
         if self._threads < 1:
             problem = f"decoding it takes over {SCRATCH_BYTES} bytes of memory; use a smaller size, or 8-bit colour"
             raise source.error(problem, SCRATCH_BYTES)
-        self.scratch_bytes = shared_bytes + self._threads * frame_bytes
+        one_part = shared_bytes + self._threads * frame_bytes
+        further_part = shared_bytes + frame_bytes
+        fitting = 1 + (PARTS_BYTES - one_part) // further_part
+        self._most_parts = thread_count(min(fitting, len(self._keyframes), self.source_pixels // PART_PIXELS))
+        self.scratch_bytes = one_part + (self._most_parts - 1) * further_part
 
     def frames(self, numbers: Sequence[int], check_cancelled: CancelCheck = never_cancelled) -> Iterator[Pixels]:
+        return self._read(numbers, check_cancelled, self._threads, is_last=True)
+
+    def parts(self, numbers: Sequence[int], check_cancelled: CancelCheck) -> list[Part]:
+        """A part begins only where one decoder would skip packets and start afresh, so the pixels are the same."""
+        wanted = [self._timeline[number] for number in numbers]
+        ends = np.maximum.accumulate([frame.packet + 1 + self._lookahead for frame in wanted])
+        starts = [0, *(at for at in range(1, len(wanted)) if self._keyframe_of(wanted[at]).packet > ends[at - 1])]
+        count = min(self._most_parts, len(starts))
+        cuts = [*(starts[len(starts) * index // count] for index in range(count)), len(numbers)]
+        threads = -(-self._threads // count)
+        return [
+            Part(numbers[begin:end], self._read(numbers[begin:end], check_cancelled, threads, end == len(numbers)))
+            for begin, end in pairwise(cuts)
+        ]
+
+    def _read(
+        self, numbers: Sequence[int], check_cancelled: CancelCheck, threads: int, is_last: bool
+    ) -> Iterator[Pixels]:
+        wanted = [self._timeline[number] for number in numbers]
         with self._container.opened(self._seek_to) as stream:
-            yield from self._pixels(stream, [self._timeline[number] for number in numbers], check_cancelled)
+            yield from self._pixels(stream, wanted, check_cancelled, threads, is_last)
+
+    def _keyframe_of(self, frame: StoredFrame) -> StoredFrame:
+        return self._keyframes[bisect_right(self._keyframes, frame) - 1]
 
     def _list_whole(self) -> None:
         with self._container.opened() as stream:
@@ -183,29 +224,34 @@ class VideoFile:
         self._shown = [frame for frame in frames if frame.is_shown]
 
     def _pixels(
-        self, stream: VideoStream, wanted: Sequence[StoredFrame], check_cancelled: CancelCheck
+        self,
+        stream: VideoStream,
+        wanted: Sequence[StoredFrame],
+        check_cancelled: CancelCheck,
+        threads: int,
+        is_last: bool = True,
     ) -> Iterator[Pixels]:
+        """If the last part's pictures run out early, the file is damaged. After any other, the video goes on."""
         times = deque(frame.time for frame in wanted)
         latest = None
-        for frame in self._decoded(stream, wanted, check_cancelled):
+        for frame in self._decoded(stream, wanted, check_cancelled, threads):
             while times and times[0] <= frame.pts:
                 # A packet may bring no picture of its own, and then the one before it stays on the screen.
                 yield stream.upright(frame if times.popleft() == frame.pts or latest is None else latest)
             latest = frame
         for time in times:
-            if latest is None or not stream.is_second_field(time, latest):
+            if latest is None or (is_last and not stream.is_second_field(time, latest)):
                 raise undecodable(self.source)
             yield stream.upright(latest)
 
     def _decoded(
-        self, stream: VideoStream, wanted: Sequence[StoredFrame], check_cancelled: CancelCheck
+        self, stream: VideoStream, wanted: Sequence[StoredFrame], check_cancelled: CancelCheck, threads: int
     ) -> Iterator[Any]:
         """Decode from the keyframe before each wanted frame up to that frame, and skip the packets between."""
-        starts = (self._keyframes[bisect_right(self._keyframes, frame) - 1] for frame in wanted)
         needed = np.zeros(max(frame.packet for frame in wanted) + 1 + stream.lookahead, bool)
-        for start, frame in zip(starts, wanted, strict=True):
-            needed[start.packet : frame.packet + 1 + stream.lookahead] = True
-        stream.use_threads(min(self._threads, int(needed.sum())))
+        for frame in wanted:
+            needed[self._keyframe_of(frame).packet : frame.packet + 1 + stream.lookahead] = True
+        stream.use_threads(min(threads, int(needed.sum())))
 
         def marked_packets() -> Iterator[tuple[bool, Any]]:
             for marked in zip(needed, stream.packets(), strict=False):

@@ -1,6 +1,7 @@
 """Video decoding gives the right frames, upright and with the right times, or a clear refusal."""
 
 import io
+import os
 import socket
 import tracemalloc
 import weakref
@@ -40,6 +41,12 @@ def decoded(loader, moments):
     return [frame for _, picture in moments for frame in picture.frames]
 
 
+def read_in_parts(monkeypatch):
+    """Makes a small clip on a small machine count as a long one on a large machine."""
+    monkeypatch.setattr(videos, "PART_PIXELS", 1)
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+
+
 def read_whole(value):
     video = open_video(medium(value))
     return list(video.frames(range(video.count)))
@@ -66,7 +73,8 @@ def read_whole(value):
     ],
     ids=str,
 )
-def test_constant_rate_clips_give_the_frames_that_opencv_does(tmp_path, settings):
+def test_constant_rate_clips_give_the_frames_that_opencv_does(tmp_path, settings, monkeypatch):
+    read_in_parts(monkeypatch)
     data = clip(130, **settings)
     (tmp_path / "clip").write_bytes(data)
     capture = cv2.VideoCapture(str(tmp_path / "clip"))
@@ -77,6 +85,23 @@ def test_constant_rate_clips_give_the_frames_that_opencv_does(tmp_path, settings
         ours = list(video.frames(numbers))
         assert list(map(number_of, ours)) == list(numbers)
         assert np.array_equal(ours, [theirs[number] for number in numbers])
+        assert np.array_equal([frame for part in video.parts(numbers, never_cancelled) for frame in part.frames], ours)
+
+
+def test_a_long_file_is_read_in_as_many_parts_as_fit_in_memory(monkeypatch):
+    source = medium(clip(130, **{"x264-params": "scenecut=0"}))
+    whole = MediaLoader()
+    expected = decoded(whole, whole.overview(source))
+    alone = whole.video(source).scratch_bytes
+    read_in_parts(monkeypatch)
+    loader = MediaLoader()
+    assert np.array_equal(decoded(loader, loader.overview(source)), expected)
+    video = loader.video(source)
+    assert len(video.parts(range(0, 130, 25), never_cancelled)) == 6  # These are its keyframes.
+    assert len(video.parts(range(130), never_cancelled)) == 1  # One decoder would skip nothing here.
+    assert 4 * alone < video.scratch_bytes < 6 * alone
+    monkeypatch.setattr(videos, "PARTS_BYTES", 2 * alone)
+    assert len(open_video(source).parts(range(0, 130, 25), never_cancelled)) == 2
 
 
 @pytest.mark.parametrize("container", ["mp4", "webm", "mpegts"])
@@ -137,6 +162,7 @@ def test_pixel_values_are_those_of_the_reference_processor(size):
 
 def test_a_minute_of_video_is_never_held_at_full_size(monkeypatch):
     """tracemalloc cannot see FFmpeg's buffers, so the full-size frames that are still alive are counted too."""
+    monkeypatch.setattr(videos, "PARTS_BYTES", 0)  # Each part holds frames of its own.
     alive = weakref.WeakValueDictionary()
     counts = []
     upright = VideoStream.upright
