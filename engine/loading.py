@@ -56,7 +56,7 @@ from .runner.head_runner import HeadFactory, HeadRunner
 from .runner.memory_plan import MemoryNeeds, MemoryPlan
 from .runner.model_runner import ModelRunner
 from .runner.sizing import ALONE, MemoryShare, with_cache
-from .runner.vision_runner import VisionRunner
+from .runner.vision_runner import VisionRunner, graph_bytes
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class Model:
         vision = _vision_config(checkpoint, dummy) if family.capabilities.media else None
         if vision:
             check_processors(checkpoint, family.capabilities.media)
-            platform.check_shapes([vision.hidden_size], [vision.padded_head_dim])
+            platform.check_shapes([vision.hidden_size], [1 << (vision.head_dim - 1).bit_length()])  # Heads are padded.
             if vision.out_hidden_size != config.hidden_size:
                 raise StartupError(f"the vision tower of {checkpoint.name} does not end in the decoder's hidden size")
         if weights == "packed" and not config.quantization_config:
@@ -155,6 +155,7 @@ class Model:
             graphs=graphs,
             packed=self.keeps_packed,
             pictures=self.vision is not None,
+            tower_graph_bytes=graph_bytes(self.vision, platform) if self.vision else 0,
             thinks=thinks,
         )
 

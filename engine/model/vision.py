@@ -1,6 +1,6 @@
 """The vision tower, which turns patches into the decoder's embeddings. Each picture attends only to itself.
 
-Heads and the MLP are padded with zeros at load (72 to 128 and 4,304 to 4,352 at 27B), so that the decoder's kernels
+Heads and the MLP are padded with zeros at load (72 to 96 and 4,304 to 4,352 at 27B), so that the decoder's kernels
 serve here too. The zeros add nothing to any sum.
 """
 
@@ -48,10 +48,11 @@ class Block:
         self.heads = config.num_heads
         self.scale = config.head_dim**-0.5
 
-    def forward(self, h: Tensor, kv: KVCache, batch: Batch[Tensor]) -> None:
+    def forward(self, h: Tensor, batch: Batch[Tensor]) -> None:
         [micro_batch] = batch.micro_batches
         rows = micro_batch.rows
         q, k, v = self.qkv(self.norm1(h, rows), rows).unflatten(1, (3, self.heads, -1)).unbind(1)
+        kv = KVCache(*(k.new_empty(self.heads, len(h), k.shape[2]) for _ in range(2)))
         q = self.kernels.rope(q, k, v, None, self.rotary, kv, micro_batch)
         self.out.add_to(h, self.kernels.attention(q, kv, None, self.scale, batch.spans, rows).flatten(1), rows)
         self.down.add_to(h, self.up(self.norm2(h, rows), rows, "gelu_tanh"), rows)
@@ -79,28 +80,40 @@ class VisionTower:
 
         The result has a row of the decoder's width for each token. It may pause after each block.
         """
-        config = self.config
-        rows = batch.micro_batches[0].rows
-        h = self.position_table.new_empty(batch.row_capacity, config.hidden_size)
-        x = self.platform.empty(batch.row_capacity, self.patch_embedding.inputs)
+        h = self.position_table.new_empty(batch.row_capacity, self.config.hidden_size)
+        self.embed(pictures, h, batch)
+        for block in self.blocks:
+            block.forward(h, batch)
+            yield
+        return self.tokens(h, batch)
+
+    def embed(self, pictures: Sequence[Tensor], h: Tensor, batch: Batch[Tensor]) -> None:
+        """Write the patches' embeddings to h, which is the fp32 residual stream."""
+        side = self.config.patch_size
+        x = self.platform.empty(len(h), self.patch_embedding.inputs)
         end = 0
         for frames in pictures:
-            grid = frames.shape[1] // config.patch_size, frames.shape[2] // config.patch_size
+            grid = frames.shape[1] // side, frames.shape[2] // side
             start = end
             end = end + grid[0] * grid[1]
             position_embeddings = F.interpolate(self.position_table, grid, mode="bilinear", align_corners=True)
             x[start:end] = patches(frames)
             h[start:end] = in_token_order(position_embeddings[0].permute(1, 2, 0))
-        self.patch_embedding.add_to(h, x, rows)
+        self.patch_embedding.add_to(h, x, batch.micro_batches[0].rows)
 
-        kv = KVCache(*(x.new_empty(config.num_heads, len(x), config.padded_head_dim) for _ in range(2)))
-        for block in self.blocks:
-            block.forward(h, kv, batch)
-            yield
-
+    def tokens(self, h: Tensor, batch: Batch[Tensor]) -> Tensor:
+        """Merge the last block's patches into tokens."""
+        rows = batch.micro_batches[0].rows
         tokens = Rows(rows.count // PATCHES_PER_TOKEN, rows.chunks // PATCHES_PER_TOKEN)
-        merged = self.norm(h, rows).view(-1, PATCHES_PER_TOKEN * config.hidden_size)
+        merged = self.norm(h, rows).view(-1, PATCHES_PER_TOKEN * self.config.hidden_size)
         return self.project(self.merge(merged, tokens, "gelu_erf"), tokens)
+
+    def work(self, rows: int) -> int:
+        """The bytes that the blocks multiply by rows, if all are of one picture: weights, keys and values."""
+        config = self.config
+        heads_width = config.num_heads * config.padded_head_dim
+        weights = config.hidden_size * (4 * heads_width + 2 * config.intermediate_size)
+        return rows * config.depth * (weights + 2 * rows * heads_width) * self.platform.dtype.itemsize
 
 
 def _padded(tensor: Tensor, dim: int, size: int, padded_size: int) -> Tensor:

@@ -57,7 +57,7 @@ class DriverExecutor(Executor):
         return logits._replace(wait=workers.on_all_ranks()(logits.wait))
 
     def _make_decode_runner(self) -> DecodeRunner:
-        return DriverDecodeRunner(self._workers, self.decoder, self.config.thoughts, self.config.pages, self._capturer)
+        return DriverDecodeRunner(self._workers, self.decoder, self.config.thoughts, self.config.pages, self.capturer)
 
 
 class DriverDecodeRunner(DecodeRunner):

@@ -63,7 +63,7 @@ class Executor:
         decoder.reserve(config.slots, config.pages)
         self.pacer = Pacer(self.platform.device.torch_device)
         self.graphs: dict[Layout, PrefillGraph] = {}
-        self._capturer = GraphCapturer(self.platform) if config.graphs and self.platform.compiled else None
+        self.capturer = GraphCapturer(self.platform) if config.graphs and self.platform.compiled else None
         if self.platform.compiled:
             self._warm_up()
         self.decode_runner = self._make_decode_runner() if config.thoughts else None
@@ -95,7 +95,7 @@ class Executor:
         return download(head(outputs) if self.decoder.readout is None else outputs)
 
     def _make_decode_runner(self) -> DecodeRunner:
-        return DecodeRunner(self.decoder, self.config.thoughts, self.config.pages, self._capturer)
+        return DecodeRunner(self.decoder, self.config.thoughts, self.config.pages, self.capturer)
 
     def _forward(self, layout: Layout, tables: Ints, pictures: Sequence[PictureEmbeddings]) -> Resumable[list[Tensor]]:
         batch = layout.view(torch.from_numpy(tables).to(self.platform.device.torch_device))
@@ -109,7 +109,7 @@ class Executor:
         """Run every bucket once. The largest goes first, so that the other graphs reuse its memory."""
         device = self.platform.device.torch_device
         hidden = (
-            SharedHidden(self.largest_batch.rows, self.decoder.config.hidden_size, device) if self._capturer else None
+            SharedHidden(self.largest_batch.rows, self.decoder.config.hidden_size, device) if self.capturer else None
         )
         for bucket in reversed(self.buckets):
             planned = self.plan([one_token()], bucket=bucket)
@@ -117,5 +117,5 @@ class Executor:
                 self.graphs[planned.layout] = PrefillGraph(self.decoder, planned, hidden)
             else:
                 finish(self._forward(planned.layout, planned.tables, [[]]))
-        if self._capturer:
-            self._capturer.capture([stage for graph in self.graphs.values() for stage in graph.stages])
+        if self.capturer:
+            self.capturer.capture([stage for graph in self.graphs.values() for stage in graph.stages])

@@ -63,6 +63,7 @@ class MemoryNeeds:
     graphs: bool
     packed: bool
     pictures: bool
+    tower_graph_bytes: int
     thinks: bool
 
     def device_bytes(self, embedding_on_host: bool) -> int:
@@ -83,6 +84,6 @@ class MemoryNeeds:
         row = int(OVERHEAD_FACTOR * self.bytes_per_row)
         scratch = plan.scratch_bytes * self.packed
         if self.graphs:
-            left -= GRAPH_MICRO_BATCHES * plan.max_rows * row + scratch
+            left -= GRAPH_MICRO_BATCHES * plan.max_rows * row + scratch + self.tower_graph_bytes
         left -= WORKING_MICRO_BATCHES * plan.max_eager_rows * row + scratch + plan.picture_cache_bytes * self.pictures
         return max(0, left // row)

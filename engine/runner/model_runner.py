@@ -12,14 +12,13 @@ from oneread.engine.batching.prefix_cache import CachePlan
 from oneread.engine.batching.runner_interface import PendingDecode, PendingLogits, RunnerLimits
 from oneread.engine.batching.segments import Segment
 from oneread.engine.decisions.errors import EngineFault
-from oneread.engine.media.picture import MAX_PATCHES
 from oneread.engine.resumable import Resumable
 from oneread.ops.tables import CHUNK, Page
 
 from .executor import Executor, no_logits
 from .graph import PictureEmbeddings
 from .head_runner import HeadRunner
-from .pacing import eager_steps_ahead, step_rows
+from .pacing import step_rows
 from .vision_runner import VisionRunner
 
 
@@ -42,7 +41,7 @@ class ModelRunner:
             brief_rows=min(2 * step_rows(executor.decoder), config.max_rows) if self.platform.is_gpu else CHUNK,
         )
         if vision_runner and self.platform.compiled:
-            vision_runner.warm_up()
+            vision_runner.warm_up(executor.capturer)
 
     def select_device(self) -> None:
         if self.platform.is_gpu:
@@ -71,7 +70,7 @@ class ModelRunner:
         plan = self.executor.plan(trees, cache_plan)
         pictures = dict.fromkeys(part.picture for slices in plan.embedding_slices for part in slices)
         if self.vision_runner and pictures:
-            yield from self.executor.pacer.paced(self.vision_runner.encode(pictures), eager_steps_ahead(MAX_PATCHES))
+            yield from self.executor.pacer.paced(self.vision_runner.encode(pictures), self.vision_runner.steps_ahead)
         embeddings = [self._embeddings(slices) for slices in plan.embedding_slices]
         head = partial(self.head_runner.run, plan) if self.head_runner else no_logits
         outputs = yield from self.executor.run(plan.layout, plan.tables, embeddings, head)

@@ -6,18 +6,26 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from oneread.engine.batching.prefix_cache import CachePlan
 from oneread.engine.loading import Model
+from oneread.engine.media.picture import Picture
 from oneread.engine.model import mixers
 from oneread.engine.model.checkpoint import Checkpoint
+from oneread.engine.model.vision import VisionTower
+from oneread.engine.model.vision_config import PREFIX
+from oneread.engine.model.weights import within
 from oneread.engine.resumable import finish
 from oneread.engine.runner import pacing
+from oneread.engine.runner.capture import GraphCapturer
 from oneread.engine.runner.executor import Executor, RunnerConfig
 from oneread.engine.runner.head_runner import HeadRunner
 from oneread.engine.runner.model_runner import ModelRunner
+from oneread.engine.runner.vision_runner import VisionRunner
 from oneread.platforms import select_platform
 from support import clef, kev
+from support.media import photo
 from support.requests import TICKET, prepare
 from support.trees import segment
 
@@ -34,9 +42,24 @@ def with_graphs(decoder, rows=256):
     """A CPU captures nothing, so there each stage runs eagerly, in the graphs' buffers."""
     executor = Executor(decoder, RunnerConfig(rows, graphs=True))
     if not decoder.platform.is_gpu:
-        executor._capturer = mock.Mock()
+        executor.capturer = mock.Mock()
         executor._warm_up()
     return executor
+
+
+def interleaved(works, seed):
+    """Advances the works in a random order, and returns each one's result by its index."""
+    rng = random.Random(seed)
+    running = dict(enumerate(works))
+    results = {}
+    while running:
+        index = rng.choice(list(running))
+        try:
+            next(running[index])
+        except StopIteration as end:
+            results[index] = end.value
+            del running[index]
+    return results
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
@@ -52,20 +75,36 @@ def test_graphs_that_interleave_keep_their_bits(tiny, platform, monkeypatch):
     picture = decoder.embedding[:5] * 2
     calls = [(plan.layout, plan.tables, [[(slice(2, 7), picture)] * (i % 2)]) for i, plan in enumerate(plans)]
     expected = [plan.logits(finish(eager.run(*call)).wait()) for plan, call in zip(plans, calls, strict=True)]
-    rng = random.Random(0)
-    for _ in range(3):
+    for seed in range(3):
         next(graphs.run(*calls[-1]))  # This one is cancelled.
-        running = {index: graphs.run(*call) for index, call in enumerate(calls)}
-        downloads = {}
-        while running:
-            index = rng.choice(list(running))
-            try:
-                next(running[index])
-            except StopIteration as end:
-                downloads[index] = end.value
-                del running[index]
+        downloads = interleaved([graphs.run(*call) for call in calls], seed)
         assert [plan.logits(downloads[index].wait()) for index, plan in enumerate(plans)] == expected
     assert len(np.unique(expected)) == np.size(expected)
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_the_vision_towers_graphs_interleave_and_keep_the_eager_bits(tiny, platform, monkeypatch):
+    platform = select_platform(platform, "auto", "auto")
+    model = Model.open(Checkpoint.open(tiny, None), platform, "auto")
+    tower = VisionTower(within(model.weights, PREFIX), model.vision, platform)
+    monkeypatch.setattr(pacing, "STEP_WORK", tower.work(512))
+    eager = VisionRunner(tower, cache_bytes=0)
+    graphs = VisionRunner(tower, cache_bytes=0)
+    graphs.warm_up(GraphCapturer(platform) if platform.is_gpu else mock.Mock())
+    assert [len(graph.stages) for graph in graphs.graphs.values()] == [2, 2, 2, 2, 1]
+
+    # The first two requests share a bucket, and so its tables too.
+    sizes = [[(384, 384)], [(320, 320), (96, 512)], [(64, 32)], [(512, 544)]]
+    requests = [[Picture(size) for size in request] for request in sizes]
+    pictures = [picture for request in requests for picture in request]
+    for seed, picture in enumerate(pictures):
+        picture.fill([np.array(photo(*picture.size[::-1], seed))])
+    finish(eager.encode(pictures))
+    for seed in range(2):
+        graphs.features.clear()
+        next(graphs.encode(requests[-1]))  # This one is cancelled.
+        interleaved(map(graphs.encode, requests), seed)
+        assert all(torch.equal(graphs.features[picture], eager.features[picture]) for picture in pictures)
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
