@@ -79,7 +79,7 @@ def _attention(
         query = [tl.load(q + start * (HEADS * DIM) + (rows * (HEADS * DIM) + at), rows < size, 0.0) for at in columns]
     else:  # The query is loaded a slice at a time, for each key tile. Rows past the end repeat the last one.
         first_slice = (first_head + tile_rows // CHUNK) * DIM + tl.arange(0, DEPTH)[None, :]
-        query = (q + start * (HEADS * DIM) + (tl.minimum(rows, size - 1) * (HEADS * DIM) + first_slice),)
+        query = [q + start * (HEADS * DIM) + (tl.minimum(rows, size - 1) * (HEADS * DIM) + first_slice)]
 
     first_key = first_head // GROUP * capacity
     if FIXED_MAX:
@@ -151,7 +151,7 @@ def _load_boxes(descriptor, second_descriptor, row):
     """Load the parts of a tile of keys or values through TMA."""
     parts = (descriptor.load([row, 0]),)
     if second_descriptor is not None:
-        parts += (second_descriptor.load([row, FIRST_PART]),)
+        parts += (second_descriptor.load([row, FIRST_PART]),)  # type: ignore[assignment]
     return parts
 
 

@@ -20,7 +20,7 @@ def part_channels(DIM: tl.constexpr):
     if DIM == SPLIT_DIM:
         parts = (tl.arange(0, FIRST_PART)[None, :], tl.arange(FIRST_PART, DIM)[None, :])
     else:
-        parts = (tl.arange(0, DIM)[None, :],)
+        parts = (tl.arange(0, DIM)[None, :],)  # type: ignore[assignment]
     return parts
 
 
@@ -49,5 +49,5 @@ def add_weighted(weights, value, sums):
     """Add weights [queries, keys] times the values to the sums."""
     result = (tl.dot(weights, value[0], sums[0]),)
     if len(value) == 2:
-        result += (tl.dot(weights, value[1], sums[1]),)
+        result += (tl.dot(weights, value[1], sums[1]),)  # type: ignore[assignment]
     return result

@@ -99,7 +99,7 @@ def test_clips_leave_a_worker_free_and_stop_with_their_request(client, monkeypat
     decoding = set()
     decoded = videos.VideoFile._decoded
 
-    def endless(video, stream, wanted, check_cancelled):
+    def endless(video, stream, wanted, check_cancelled, threads):
         if len(wanted) > 1:
             decoding.add(video)
             try:
@@ -107,7 +107,7 @@ def test_clips_leave_a_worker_free_and_stop_with_their_request(client, monkeypat
                     check_cancelled()
             finally:
                 decoding.remove(video)
-        yield from decoded(video, stream, wanted, check_cancelled)
+        yield from decoded(video, stream, wanted, check_cancelled, threads)
 
     monkeypatch.setattr(videos.VideoFile, "_decoded", endless)
     monkeypatch.setattr("oneread.engine.media.workers.SMALL_JOB_PIXELS", 64 * 64)
