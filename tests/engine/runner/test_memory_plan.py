@@ -71,6 +71,18 @@ def test_a_large_gpu_gives_up_nothing_and_packs_past_60_percent(data, tmp_path, 
     assert (model.keeps_packed, plan) == (packed, MemoryPlan(4096, 8192))
 
 
+def test_the_vision_towers_graphs_are_counted_unless_the_engine_is_eager(tiny, gpu):
+    platform = gpu(GIB)
+    model, plan, _ = planned(tiny, platform)
+
+    def lost_tokens(graphs):
+        needs = model.memory_needs(platform, graphs, None, 0)
+        return replace(needs, tower_graph_bytes=0).tree_tokens(GIB, plan) - needs.tree_tokens(GIB, plan)
+
+    assert lost_tokens(graphs=True) > 0
+    assert lost_tokens(graphs=False) == 0
+
+
 def test_a_refusal_names_packed_weights(data, tmp_path, gpu):
     folder = declare(write_released_shape(tmp_path / "d3", data, "d3-turbo"), "int4", 128)
     with pytest.raises(StartupError, match=r"48\.\d GiB in bfloat16.* With --weights packed they take 15\.\d GiB\.$"):
