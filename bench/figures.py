@@ -14,6 +14,7 @@ from .workloads import OVER_HTTP
 Key = TypeVar("Key", str, int)
 # The report's words for those of a row's timings that are not its main figure.
 OTHER_TIMINGS = {
+    "engine_by_turns": "ms by turns with the projections",
     "http_outside_engine": "ms that HTTP adds",
     "short_beside": "ms of text-1 beside it",
     "decode_alone": "ms to decode its file alone",
@@ -106,6 +107,8 @@ def _add_run(series: Series, run: Results) -> None:
         for kind, words in OTHER_TIMINGS.items():
             if kind in row.timings:
                 series.others[f"{row.name}: {words}"] = _timing(row, kind).text
+        if row.projections_ratio:
+            series.others[f"{row.name}: time over the projections' time, by turns"] = f"{row.projections_ratio:.2f}"
         _add_request_rates(series, row)
         if row.experts_used:  # The last layer's experts get only the tokens that are read out.
             *earlier, last = row.experts_used

@@ -18,6 +18,13 @@ INT8_ALIGNMENT = 8  # torch._int_mm needs a weight's number of rows to be a mult
 
 
 def time_projections(model: BaselineModel, tokens: int, int8: bool) -> Timing:
+    project = projections(model, tokens, int8)
+    return time_calls(lambda _: project(), repeat(None))
+
+
+def projections(model: BaselineModel, tokens: int, int8: bool) -> Callable[[], None]:
+    """Return a function that runs every layer's projections, and returns when the device has finished."""
+
     def random(rows: int, columns: int, spread: float) -> Tensor:
         """The values must be realistic, because a GEMM on zeros draws less power and so runs faster."""
         values = torch.randn(rows, columns, dtype=model.dtype, device=model.device)
@@ -40,8 +47,7 @@ def time_projections(model: BaselineModel, tokens: int, int8: bool) -> Timing:
             for shape in layer:
                 multiply(inputs[shape[1]], weights[shape][index % COPIES])
 
-    run = _captured(project) if model.device.type == "cuda" else project
-    return time_calls(lambda _: run(), repeat(None))
+    return _captured(project) if model.device.type == "cuda" else project
 
 
 def _onednn_is_faster(inputs: Mapping[int, Tensor], weights: Mapping[tuple[int, int], list[Tensor]]) -> bool:

@@ -82,6 +82,7 @@ class Row(_Record):
     experts_used: list[float] | None = None  # each layer's share of its routed experts, in one request
     refusal: str | None = None
     timings: dict[str, Timing] = {}
+    projections_ratio: float | None = None  # On a CPU: the median of a request's time over the next projections' time
     decoding: Decoding | None = None
     profile: Profile | None = None
     timeline: list[TimelineStep] | None = None

@@ -4,15 +4,16 @@ import gc
 import logging
 import sys
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from multiprocessing import get_context
+from operator import truediv
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
@@ -27,14 +28,14 @@ from .baseline import Baseline
 from .client import Server
 from .device_time import attribute_time, busy_seconds, trace
 from .over_http import time_http
-from .projections import time_projections
+from .projections import projections, time_projections
 from .report import timeline_table
 from .results import Conditions, Recorder, Results, Row, TableRate, Timing
 from .run_info import RunInfo, peak_resident_bytes
 from .soak import soak
 from .startup import STARTS, time_startup
 from .timeline import Tracer, steps_of
-from .timing import time_beside, time_calls
+from .timing import summarise, time_beside, time_by_turns, time_calls
 from .under_load import ARRIVALS, LOADS, TWO_MODELS, Load, time_under_load
 from .workloads import NO_THOUGHT, SHORT, THROUGHPUT_WORKLOAD, TOKENS_256, WORKLOADS, Workload, as_body
 from .yardsticks import time_yardstick
@@ -77,6 +78,8 @@ def run_suite(
         if time_table:
             run.recorder.results.table = time_table(engine.core)
             run.recorder.save(f"table: {run.recorder.results.table}")
+        if "projections" in parts and not engine.core.platform.is_gpu:
+            run.time_projections_by_turns()
         if "transformers" not in parts:
             run.use_profiler(parts)
     # The engine is closed by now, so that a baseline or another engine fits on the same GPU.
@@ -84,7 +87,7 @@ def run_suite(
         run.time_startup(start, starts)
     if start_pair:
         run.time_two_models(start_pair, arrivals)
-    if "projections" in parts:
+    if "projections" in parts and engine.core.platform.is_gpu:
         run.time_projections()
     if "llama.cpp" in parts:
         run.time_llama_cpp()
@@ -242,6 +245,19 @@ class _Run:
             timing = time_projections(BaselineModel(self.engine), self._tokens(workload), int8)
             self.recorder.timed(workload.name, projections=timing)
 
+    def time_projections_by_turns(self) -> None:
+        """A shared CPU's speed changes from one second to the next, so each request is compared with its neighbour."""
+        int8 = self.recorder.results.conditions.quantization == "int8"
+
+        def ask_next(requests: Iterator[dict[str, Any]]) -> object:
+            return self._ask(next(requests))
+
+        for workload in self._with_baselines():
+            project = projections(BaselineModel(self.engine), sum(self._computed_lengths(workload)), int8)
+            engine, alone = time_by_turns([partial(ask_next, workload.requests()), project])
+            self.recorder.row(workload.name).projections_ratio = round(median(map(truediv, engine, alone)), 3)
+            self.recorder.timed(workload.name, engine_by_turns=summarise(engine), projections=summarise(alone))
+
     def time_llama_cpp(self) -> None:
         """Each of a request's trees is one prompt. llama.cpp gets Q8_0 beside int8, and BF16 beside the rest."""
         results = self.recorder.results
@@ -251,10 +267,7 @@ class _Run:
             path = Path(folder, "model.gguf")
             llama_cpp.write_gguf(BaselineModel(self.engine), precision, path)
             for workload in self._with_baselines():
-                trees = _prepared(self.engine, next(workload.requests())).trees
-                # A pinned system prefix is always in oneread's cache, so llama.cpp is spared it too.
-                lengths = [tree.size.rows - (len(tree.tokens) if tree.pinned else 0) for tree in trees]
-                timing, build = llama_cpp.time_prompts(path, lengths)
+                timing, build = llama_cpp.time_prompts(path, self._computed_lengths(workload))
                 results.baseline_versions = {**results.baseline_versions, "llama.cpp": build}
                 self.recorder.timed(workload.name, **{"llama.cpp": timing})
 
@@ -419,6 +432,11 @@ class _Run:
 
     def _tokens(self, workload: Workload) -> int:
         return self._counted(_Count(next(workload.requests()), cached_tokens=0))[0]
+
+    def _computed_lengths(self, workload: Workload) -> list[int]:
+        """Each tree's tokens. A pinned system prefix is always in oneread's cache, so a baseline is spared it too."""
+        trees = _prepared(self.engine, next(workload.requests())).trees
+        return [tree.size.rows - (len(tree.tokens) if tree.pinned else 0) for tree in trees]
 
     def _with_baselines(self) -> list[Workload]:
         return [workload for workload in self.workloads if workload.is_plain and not workload.repeats_state]

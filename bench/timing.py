@@ -40,6 +40,20 @@ def time_calls(call: Callable[[Input], object], inputs: Iterator[Input]) -> Timi
     return summarise(seconds)
 
 
+def time_by_turns(calls: Sequence[Callable[[], object]]) -> list[list[float]]:
+    """Return each call's seconds. They take turns, so that a slow spell of the machine falls on all of them."""
+
+    def turn() -> list[float]:
+        return [_seconds(lambda call: call(), call) for call in calls]
+
+    if max(turn()) <= SLOW_SECONDS:
+        turn()
+    turns: list[list[float]] = []
+    while len(turns) < (SLOW_CALLS if turns and min(map(max, turns)) > SLOW_SECONDS else CALLS):
+        turns.append(turn())
+    return [list(seconds) for seconds in zip(*turns, strict=True)]
+
+
 def time_beside(call: Callable[[Input], object], inputs: Iterator[Input], long_inputs: Iterator[Input]) -> Timing:
     """Time calls, one after another, for as long as another thread's long call is running."""
     seconds: list[float] = []

@@ -34,6 +34,7 @@ from .tuning import tune_at_first_start
 
 # A larger micro-batch is no faster on a CPU. Its activations are too large for malloc to keep, and so take new pages.
 CPU_MICRO_BATCH = 1024
+CPU_PICTURE_CACHE = 64 * 2**20  # bytes
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ def start_cores(config: EngineConfig, others: Sequence[str] = ()) -> list[Engine
             for index, model in enumerate(models)
         ]
         if not platform.is_gpu:
-            return_freed_memory()  # Laying out the weights leaves gaps in the heap.
+            return_freed_memory()  # The last weights have left gaps in the heap.
         budgets = [MemoryBudget.measure(runner, runners) for runner in runners]
     loop = SchedulerLoop()
     cores = []
@@ -115,7 +116,8 @@ def _memory_needs(models: Sequence[Model], platform: Platform, config: EngineCon
 def _memory_plans(needs: Sequence[MemoryNeeds], platform: Platform, max_rows: int) -> list[MemoryPlan]:
     """Each model plans for its own weights, and an equal part of what all the weights leave free."""
     if not platform.is_gpu:
-        return [MemoryPlan.roomy(min(max_rows, CPU_MICRO_BATCH), graphs=False) for _ in needs]
+        plan = MemoryPlan.roomy(min(max_rows, CPU_MICRO_BATCH), graphs=False)
+        return [replace(plan, picture_cache_bytes=CPU_PICTURE_CACHE) for _ in needs]
     part = (platform.free_memory() - sum(need.weight_bytes for need in needs)) // len(needs)
     return [need.plan(need.weight_bytes + part, max_rows) for need in needs]
 

@@ -92,9 +92,9 @@ class Array:
     def put(self, column: Index, value: Value) -> None:
         self.code.do(f"store {value}, {self[column].address}, align 1")
 
-    def columns(self) -> Iterator[Value]:
+    def columns(self, lanes: int = LANES) -> Iterator[Value]:
         """Loop over a row's vectors, and yield the first column of each."""
-        return self.code.loop(self.size(), step=LANES)
+        return self.code.loop(self.size(), step=lanes)
 
     def load_bits(self, column: Index, lanes: int = LANES) -> Value:
         """Like `get`, but any lanes past the end of the row are zero."""
@@ -118,20 +118,25 @@ class Array:
             whole.put(0, value)
             self.after(column)._copy(whole, left)
 
-    def load(self, column: Index) -> Value:
-        """Read 16 values as fp32."""
-        bits = self.load_bits(column)
+    def load(self, column: Index, lanes: int = LANES) -> Value:
+        """Read values as fp32."""
+        bits = self.load_bits(column, lanes)
         return widened(bits) if self.dtype == torch.bfloat16 else bits
 
     def store(self, column: Index, value: Value) -> None:
         """Round fp32 values to the array's dtype, and write them."""
-        self.store_bits(column, narrowed(value) if self.dtype == torch.bfloat16 else value)
+        if self.dtype == torch.bfloat16:
+            # The instruction rounds as `narrowed` does, except that it flushes subnormals to zero.
+            value = value.cast("fptrunc", "bfloat").bits_as("i16") if self.code.converts_bf16 else narrowed(value)
+        self.store_bits(column, value)
 
-    def prefetch(self) -> None:
-        """Ask the second-level cache for this row. That never faults, whatever the address."""
-        to_read, second_level, data = (self.code.constant("i32", number) for number in (0, 2, 1))
-        for column in self.code.loop(self.size(), step=LINE_BYTES // self.dtype.itemsize):
-            self.code.call_void("llvm.prefetch.p0", self[column].address, to_read, second_level, data)
+    def prefetch(self, first: Index = 0, count: Index | None = None) -> None:
+        """Ask the outer caches for this row, or for a part of it. That never faults, whatever the address."""
+        to_read, outer, data = (self.code.constant("i32", number) for number in (0, 1, 1))
+        count = self.shape[0] if count is None else count
+        line = LINE_BYTES // self.dtype.itemsize
+        for offset in range(0, count, line) if isinstance(count, int) else self.code.loop(count, step=line):
+            self.code.call_void("llvm.prefetch.p0", self[first + offset].address, to_read, outer, data)
 
     def copy_from(self, source: "Array") -> None:
         """Copy a row of the same dtype."""

@@ -20,7 +20,7 @@ from .instruction_sets import InstructionSet
 from .ir import LANES, Value, Variable, fma
 from .launch import Task, launch, live_entries, scratch
 from .maths import LOG2_E, exp2, sigmoid, transposed
-from .multiply import Multiplier
+from .multiply import Multiplier, as_words
 
 KEYS = 128  # A tile has at most this many keys. Tiles restart at each segment, and at each page.
 MAX_STRIPS = 8  # A task takes up to this many strips of queries, which share the cost of copying each tile.
@@ -167,6 +167,8 @@ class _OnlineSoftmax:
 
             for query in code.loop(self.strips * STRIP):
                 self.rows[0].put(query, ((first + query) // self.group).cast("trunc", "i32"))
+                for array in filter(None, (self.operands.q, self.operands.gate, self.operands.out)):
+                    head_in(array, query).prefetch()
             self._load_queries(head_in)
             self.multiplier.begin(code)
             yield
@@ -215,7 +217,7 @@ class _OnlineSoftmax:
         total = Variable(self.totals[strip].get(half) * shrink)
         for key in code.loop(keys, step=self.per_word):
             powers = [exp2(fma(self.scores[key + part].get(half), scale, -new)) for part in range(self.per_word)]
-            self.probabilities[key // self.per_word].put(half * self.per_word, _words(powers))
+            self.probabilities[key // self.per_word].put(half * self.per_word, as_words(powers))
             total.value += sum(powers[1:], powers[0])
         self.totals[strip].put(half, total.value)
         for dim in code.loop(self.dim):
@@ -251,7 +253,8 @@ class _OnlineSoftmax:
             for column in code.loop(self.dim, step=LANES):
                 for word in code.loop(LANES):
                     keys = (key + word * self.per_word + part for part in range(self.per_word))
-                    self.square[word].put(0, _words([row_in(self.operands.values, each).load(column) for each in keys]))
+                    parts = [row_in(self.operands.values, each).load(column) for each in keys]
+                    self.square[word].put(0, as_words(parts))
                 for dim, vector in enumerate(self._transposed_square()):
                     self.values[column + dim, key // line].put(0, vector)
 
@@ -278,11 +281,3 @@ class _OnlineSoftmax:
 
     def _transposed_square(self) -> list[Value]:
         return transposed([self.square[row].get() for row in range(LANES)])
-
-
-def _words(parts: list[Value]) -> Value:
-    """Return one fp32 vector as it is. Two are rounded to bf16, and share each lane's word."""
-    if len(parts) == 1:
-        return parts[0]
-    low, high = (part.bits_as("i32") + 0x8000 for part in parts)
-    return (low >> 16) | (high & -0x10000)

@@ -26,7 +26,7 @@ def conv(
     launch(
         _conv, isa, chunks * parts,
         x, *tails, taps, unit_heads, tokens.rows.chunks, tokens.history, tokens.tail_slots, parts,
-        scratch(dim), out,
+        scratch(heads, dim), scratch(heads), out,
     )  # fmt: skip
     return out
 
@@ -42,7 +42,8 @@ def _conv(
     history: Array,
     tail_slots: Array,
     parts: Value,
-    room: Array,
+    result_room: Array,
+    scale_room: Array,
     out: Array,
 ) -> None:
     """A task takes one chunk, and one part of the heads."""
@@ -50,7 +51,9 @@ def _conv(
     chunk = task.number // parts
     first_head, end_head = (x.size(1) * (task.number % parts + end) // parts for end in (0, 1))
     start, size = chunks.record(chunk, 2)
-    results = room[task.thread]
+    results = result_room[task.thread]
+    scales = scale_room[task.thread]
+    lanes = task.isa.wide_lanes
 
     def input_at(position: Value) -> Array:
         """Return the [heads, dim] at a position in the chunk. Those before it come from its history, or are empty."""
@@ -64,16 +67,21 @@ def _conv(
         window = [input_at(row + tap - HISTORY) for tap in range(HISTORY + 1)]
         for head in code.loop(end_head, start=first_head):
             squares = Variable(code.floats(0))
-            for column in results.columns():
-                total = code.floats(0)
+            for column in results[head].columns(lanes):
+                total = code.floats(0, lanes)
                 for tap, inputs in enumerate(window):
-                    total = fma(inputs[head].load(column), taps[tap, head].load(column), total)
+                    total = fma(inputs[head].load(column, lanes), taps[tap, head].load(column, lanes), total)
                 total = silu(total)
-                results.store(column, total)
-                squares.value = fma(total, total, squares.value)
-            scale = (head < unit_heads).select(rsqrt(across_lanes(squares.value) + UNIT_EPS), 1)
-            for column in results.columns():
-                out[start + row, head].store(column, results.load(column) * scale)
+                results[head].store(column, total)
+                for part in total.split():
+                    squares.value = fma(part, part, squares.value)
+                for array in (x, out):
+                    array[start + row + 1, head].prefetch(column, lanes)
+            scales.put(head, (head < unit_heads).select(rsqrt(across_lanes(squares.value) + UNIT_EPS), 1))
+        # A loop of its own never waits for the latest head's square root.
+        for head in code.loop(end_head, start=first_head):
+            for column in results[head].columns(lanes):
+                out[start + row, head].store(column, results[head].load(column, lanes) * scales.item(head))
 
     tail_slot = tail_slots.item(chunk)
     with code.when(tail_slot.differs(NONE)):

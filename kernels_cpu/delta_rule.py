@@ -6,7 +6,11 @@ next token's key.
 
 The decay is kept out of that pass. S is held as a matrix times a scalar factor, and only the factor decays. The factor
 is multiplied in when it grows small, and after each chunk, where a scan may be cut without changing a bit.
+
+With AMX, a prefill in bf16 takes the form in `delta_blocks` instead.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,12 +19,12 @@ from oneread.ops.tables import CHUNK, NONE, DecodeStep, MicroBatch, Scan
 from oneread.ops.types import Gates, Slots
 
 from .arrays import Array, slot_of
+from .delta_blocks import scan_in_blocks
 from .instruction_sets import InstructionSet
 from .ir import LANES, Value, Variable, fma
 from .launch import Task, launch, live_entries, row_tasks, scratch
 from .maths import exp, rsqrt, sigmoid, softplus
 
-REGISTERS = 4  # A task's columns fill this many registers.
 AHEAD = 4  # A head's rows lie too far apart for the CPU to prefetch them, so a task asks for them this early.
 SMALLEST_FACTOR = 2.0**-40  # An update is divided by the factor, and must stay far from overflow.
 
@@ -36,7 +40,8 @@ def delta_rule(
     isa: InstructionSet,
 ) -> Tensor:
     levels = [*micro_batch.scans, micro_batch.short_leaves]
-    return _run(q, k, v, gates, states, levels, int(micro_batch.rows.count), isa)
+    run_scans = scan_in_blocks if isa.has_amx and v.dtype == torch.bfloat16 else _scan_by_token
+    return _run(run_scans, q, k, v, gates, states, levels, int(micro_batch.rows.count), isa)
 
 
 def delta_step(
@@ -44,26 +49,34 @@ def delta_step(
 ) -> Tensor:
     live = int(batch.rows.count)
     scans = [Scan(row, 1, row, slot, slot) for row, slot in enumerate(batch.tail_slots[:live].tolist())]
-    return _run(q, k, v, gates, states, [torch.tensor(scans, dtype=torch.int32).view(-1, len(Scan._fields))], live, isa)
+    table = torch.tensor(scans, dtype=torch.int32).view(-1, len(Scan._fields))
+    return _run(_scan_by_token, q, k, v, gates, states, [table], live, isa)
 
 
 def _run(
-    q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, levels: list[Tensor], live: int, isa: InstructionSet
+    run_scans: Callable[..., None],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gates: Gates,
+    states: Slots,
+    levels: list[Tensor],
+    live: int,
+    isa: InstructionSet,
 ) -> Tensor:
     out = v.new_empty(v.shape)
-    _, heads, dim = v.shape
-    decays, betas = torch.empty(2, live, heads)
+    decays, betas = torch.empty(2, live, v.shape[1])
     launch(_gates, isa, row_tasks(live), *gates, decays, betas)
-    width = _width(isa)
-    room = scratch(dim, width), scratch(3, dim + -dim % LANES)
     for level in levels:
         if count := live_entries(level):
-            launch(_scan, isa, count * heads * -(-dim // width), q, k, v, decays, betas, *states, level, *room, out)
+            run_scans(isa, level[:count], out, q, k, v, decays, betas, *states)
     return out
 
 
-def _width(isa: InstructionSet) -> int:
-    return REGISTERS * isa.register_bits // 32
+def _scan_by_token(isa: InstructionSet, scans: Tensor, out: Tensor, *operands: Tensor) -> None:
+    _, heads, dim = out.shape
+    room = scratch(dim, isa.wide_lanes), scratch(3, dim + -dim % LANES)
+    launch(_scan, isa, len(scans) * heads * -(-dim // isa.wide_lanes), *operands, scans, *room, out)
 
 
 def _gates(task: Task, a: Array, b: Array, rate: Array, bias: Array, decays: Array, betas: Array) -> None:
@@ -90,7 +103,7 @@ def _scan(
     code = task.code
     heads = v.size(1)
     dim = v.size(2)
-    width = _width(task.isa)
+    width = task.isa.wide_lanes
     parts = (dim + width - 1) // width
     first = task.number % parts * width
     head = task.number // parts % heads

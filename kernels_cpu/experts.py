@@ -46,7 +46,7 @@ def expert_linear(
 
     strips = weight.strips.unflatten(0, (routing.expert_count, -1))
     strip_groups = min(strips.shape[1], -(-TASKS_PER_THREAD * torch.get_num_threads() // len(groups)))
-    sums = scratch(task_tiles * multiplier.rows, STRIP, dtype=torch.float32 if x_scales is None else torch.int32)
+    sums = scratch(2, task_tiles * multiplier.rows, STRIP, dtype=torch.float32 if x_scales is None else torch.int32)
     row_sums = weight.row_sums if multiplier.offsets_bytes else None
     results = torch.empty(len(assignments), out.shape[2])
     launch(

@@ -15,6 +15,11 @@ class InstructionSet(NamedTuple):
     int8_rows: int  # This is even, so that a token's two planes stay together.
     has_amx: bool = False  # AMX takes over the bf16 and int8 products.
 
+    @property
+    def wide_lanes(self) -> int:
+        """The fp32 lanes of four registers. Their chains of arithmetic run side by side, and hide its latency."""
+        return 4 * self.register_bits // 32
+
 
 _AVX2 = ("avx2", "fma3", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512_f", "avx512_cd", "avx512_dq", "avx512_bw", "avx512_vl")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import count
 
 LANES = 16
-BITS = {"i1": 1, "i8": 8, "i16": 16, "half": 16, "i32": 32, "float": 32, "i64": 64, "double": 64}
+BITS = {"i1": 1, "i8": 8, "i16": 16, "half": 16, "bfloat": 16, "i32": 32, "float": 32, "i64": 64, "double": 64}
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +133,10 @@ class Value:
         first = f"insertelement {type_of(self.element, lanes)} poison, {self}, i32 0"
         return self.code.emit(first, self.element, lanes).shuffle([0] * lanes)
 
+    def split(self) -> list["Value"]:
+        """Cut a wide vector into ones of 16 lanes."""
+        return [self.shuffle(range(first, first + LANES)) for first in range(0, self.lanes, LANES)]
+
     def lane(self, index: int) -> "Value":
         return self.code.emit(f"extractelement {self}, i32 {index}", self.element)
 
@@ -177,7 +181,8 @@ class Variable:
 class Code:
     """The body of one function."""
 
-    def __init__(self) -> None:
+    def __init__(self, converts_bf16: bool = False) -> None:
+        self.converts_bf16 = converts_bf16  # whether the CPU has an instruction that rounds fp32 to bf16
         self._declarations: dict[str, str] = {}
         self._stack: list[str] = []
         self._lines: list[str] = []
@@ -215,8 +220,8 @@ class Code:
         literals = [f"{element} {_literal(element, number)}" for number in numbers]
         return Value(self, f"<{', '.join(literals)}>", element, len(literals))
 
-    def floats(self, number: float) -> Value:
-        return self.constant("float", number, LANES)
+    def floats(self, number: float, lanes: int = LANES) -> Value:
+        return self.constant("float", number, lanes)
 
     def index(self, index: Index) -> Value:
         return index if isinstance(index, Value) else self.constant("i64", index)

@@ -93,7 +93,7 @@ def _parallel_for() -> Callable[..., int]:
 def _compiled(
     kernel: Callable[..., None], isa: InstructionSet, types: tuple[Any, ...], constants: tuple[tuple[str, Any], ...]
 ) -> compiler.MachineCode:
-    code = Code()
+    code = Code(converts_bf16=isa.has_amx)
     places = count(TASK_COUNT_WORD)
 
     def next_word(element: str = "i64") -> Value:

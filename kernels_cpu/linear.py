@@ -1,19 +1,19 @@
 """The linear op. One kernel copies the activation into tiles, and another multiplies them and applies the epilogue."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from oneread.kernels_torch.int8 import FINE
 from oneread.ops.tables import Rows
 from oneread.ops.types import STRIP, Activation, Epilogue, Int8Rows, PackedWeight, StripWeight, Weight
 
 from .arrays import LINE_BYTES, Array
+from .epilogue import Output, StripEpilogue
 from .instruction_sets import InstructionSet
 from .ir import LANES, Value, Variable
 from .launch import Task, launch, row_tasks, scratch
-from .maths import gelu_erf, gelu_tanh, silu
 from .multiply import LINE_WORDS, VNNI_OFFSET, WORD_BYTES, Multiplier
 from .packed import decode
 
@@ -52,7 +52,7 @@ def linear(
     row_groups = min(len(tiles), max(-(-tiles.nbytes // TASK_BYTES), torch.get_num_threads() // strips))
     strip_groups = min(strips, -(-wanted // row_groups))
     sums_dtype = torch.float32 if x_scales is None else torch.int32
-    sums = scratch(-(-len(tiles) // row_groups) * multiplier.rows, STRIP, dtype=sums_dtype)
+    sums = scratch(2, -(-len(tiles) // row_groups) * multiplier.rows, STRIP, dtype=sums_dtype)
     row_sums = weight.row_sums if multiplier.offsets_bytes else None
     launch(
         gemm, isa, row_groups * strip_groups,
@@ -119,13 +119,19 @@ def gemm(
     tiles = tiles.view(tiles.size(), steps, multiplier.rows, multiplier.line)
     step_values = multiplier.line * STRIP  # A step reads this many values of a strip.
     block_steps = BLOCK_BYTES // (LINE_BYTES * STRIP)
-    own_sums = sums[task.thread].view(sums.size(1), STRIP)
+    own_sums = sums[task.thread].view(2, sums.size(2), STRIP)
+    first_row = first_tile * multiplier.rows
+    end_row = (end_tile * multiplier.rows).at_most(live)
+    output = Output(out, bias, x_scales, weight_scales, row_sums, epilogue, planes)
+    rows_per_step = (multiplier.rows // planes + steps - 1) // steps * planes
 
+    # Each turn multiplies one strip and finishes the one before it, so there is one more turn than there are strips.
     multiplier.begin(code)
-    for strip in code.loop(end_strip, start=first_strip):
+    for strip in code.loop(end_strip + 1, start=first_strip):
         weights = strips[strip].view(steps, step_values)
-        finish = _finisher(strip * STRIP, row_sums, x_scales, weight_scales, bias, out, epilogue, planes)
-        for step in code.loop(steps, step=block_steps):
+        unfinished = first_row, (strip > first_strip).select(end_row, first_row)
+        before = StripEpilogue(output, (strip - 1).at_least(first_strip), own_sums[(strip + 1) % 2], *unfinished)
+        for step in code.loop((strip < end_strip).select(steps, 0), step=block_steps):
             count = (steps - step).at_most(block_steps)
             block = weights[step].view(count * step_values)
             if block.dtype != multiplier.dtype:
@@ -133,14 +139,12 @@ def gemm(
             block = block.view(count * LINE_WORDS, STRIP * multiplier.per_word)
             # While this block is multiplied, the next is fetched from memory, a little in each step.
             prefetch = _prefetcher(weights[step + count], end_tile - first_tile)
-            is_last = (step + count).equals(steps)
+            # AMX leaves the vector units idle, so they finish rows meanwhile.
+            each_step = (prefetch, partial(before.finish, rows_per_step)) if multiplier.uses_amx else (prefetch,)
             for tile in code.loop(end_tile, start=first_tile):
-                first_row = tile * multiplier.rows
-                live_rows = is_last.select((live - first_row).at_most(multiplier.rows), 0)
-                tile_sums = own_sums.after((tile - first_tile) * multiplier.rows)
-                multiplier.multiply(tiles[tile].after(step).swapped(), block, tile_sums, count, step > 0, prefetch)
-                for row in code.loop(live_rows, step=planes):
-                    finish(first_row + row, tile_sums.after(row))
+                tile_sums = own_sums[strip % 2].after((tile - first_tile) * multiplier.rows)
+                multiplier.multiply(tiles[tile].after(step).swapped(), block, tile_sums, count, step > 0, each_step)
+        before.finish(live)
     multiplier.end(code)
 
 
@@ -164,65 +168,7 @@ def _prefetcher(first_step: Array, tiles: Value) -> Callable[[], None]:
     fetched = Variable(first_step.code.index(0))
 
     def prefetch() -> None:
-        first_step.after(fetched.value).with_width(share).prefetch()
+        first_step.prefetch(fetched.value, share)
         fetched.value += share
 
     return prefetch
-
-
-def _finisher(
-    first: Value,
-    row_sums: Array | None,
-    x_scales: Array | None,
-    weight_scales: Array | None,
-    bias: Array | None,
-    out: Array,
-    epilogue: Epilogue,
-    planes: int,
-) -> Callable[[Value, Array], None]:
-    """Return the epilogue for the strip whose first column is `first`. It takes a row and that row's planes of sums."""
-    halves = range(0, STRIP, LANES)
-    offsets, scales, biases = (
-        [vector.load(first + half) for half in halves] if vector else None for vector in (row_sums, weight_scales, bias)
-    )
-
-    def finish(row: Value, sums: Array) -> None:
-        results = []
-        for index, half in enumerate(halves):
-            by_plane = [sums[plane].get(half) for plane in range(planes)]
-            if offsets:
-                by_plane = [exact - offsets[index] * VNNI_OFFSET for exact in by_plane]
-            if epilogue == "partial":
-                for plane, exact in enumerate(by_plane):
-                    out[row + plane].store(first + half, exact)
-                continue
-            total = by_plane[0]
-            if x_scales and scales:
-                total = _joined(by_plane) * x_scales.item(row // planes) * scales[index]
-            results.append(total + biases[index] if biases else total)
-        _write(out[row // planes], first, results, epilogue)
-
-    return finish
-
-
-def _joined(by_plane: list[Value]) -> Value:
-    coarse, *fine = (exact.cast("sitofp", "float") for exact in by_plane)
-    return coarse + fine[0] * (1 / FINE) if fine else coarse
-
-
-def _write(out: Array, first: Value, halves: list[Value], epilogue: Epilogue) -> None:
-    if epilogue == "swiglu":
-        gate, up = (halves[0].shuffle(range(start, STRIP, 2), halves[1]) for start in (0, 1))
-        out.store(first // 2, silu(gate) * up)
-        return
-    for index, total in enumerate(halves):
-        column = first + index * LANES
-        match epilogue:
-            case "store":
-                out.store(column, total)
-            case "add":
-                out.store(column, out.load(column) + total)
-            case "gelu_erf":
-                out.store(column, gelu_erf(total))
-            case "gelu_tanh":
-                out.store(column, gelu_tanh(total))

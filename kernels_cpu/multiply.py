@@ -6,7 +6,7 @@ of consecutive K that one lane multiplies at a time: one fp32, two bf16 or four 
 Every sum goes through K in order. In fp32 that is a chain of fused multiply-adds, which has the same bits on any CPU.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from typing import NamedTuple
@@ -23,6 +23,8 @@ WORD_BYTES = 4
 LINE_WORDS = LINE_BYTES // WORD_BYTES
 AMX_TILE_ROWS = 16
 VNNI_OFFSET = 128  # VNNI takes A as unsigned bytes, so this is added to them.
+
+Work = Sequence[Callable[[], None]]  # These emit other code, which runs after each line of K.
 
 
 class Multiplier(NamedTuple):
@@ -69,14 +71,12 @@ class Multiplier(NamedTuple):
         if self.uses_amx:
             code.call_void("llvm.x86.tilerelease")
 
-    def multiply(
-        self, a: Array, b: Array, sums: Array, steps: Value, adds: Value, each_step: Callable[[], None] = lambda: None
-    ) -> None:
+    def multiply(self, a: Array, b: Array, sums: Array, steps: Value, adds: Value, each_step: Work = ()) -> None:
         """Multiply over this many lines of K. The product is added to `sums` if `adds` holds, or else replaces them."""
         (_multiply_tiles if self.uses_amx else partial(_multiply_vectors, self))(a, b, sums, steps, adds, each_step)
 
 
-def _multiply_tiles(a: Array, b: Array, sums: Array, steps: Value, adds: Value, each_step: Callable[[], None]) -> None:
+def _multiply_tiles(a: Array, b: Array, sums: Array, steps: Value, adds: Value, each_step: Work) -> None:
     """AMX's tiles 0 to 3 hold the sums, tiles 4 and 5 hold A, and tiles 6 and 7 hold B."""
     code = a.code
     tiles = [code.constant("i8", number) for number in range(8)]
@@ -104,12 +104,13 @@ def _multiply_tiles(a: Array, b: Array, sums: Array, steps: Value, adds: Value, 
                 move("tileloadd64", 6 + column, b[step * LINE_WORDS, column * LANES * per_word], b)
             instruction = "tdpbssd" if a.dtype == torch.int8 else "tdpbf16ps"
             code.call_void(f"llvm.x86.{instruction}", tiles[tile], tiles[4 + row], tiles[6 + column])
-        each_step()
+        for work in each_step:
+            work()
     move_sums("tilestored64")
 
 
 def _multiply_vectors(
-    multiplier: Multiplier, a: Array, b: Array, sums: Array, steps: Value, adds: Value, each_step: Callable[[], None]
+    multiplier: Multiplier, a: Array, b: Array, sums: Array, steps: Value, adds: Value, each_step: Work
 ) -> None:
     code = a.code
     isa = multiplier.isa
@@ -131,7 +132,8 @@ def _multiply_vectors(
                     repeated = a[row, step].get(word * per_word, 1, sums.element).splat(lanes)
                     for total, weights in zip(totals[row], loaded, strict=True):
                         total.value = multiply_add(repeated, weights, total.value)
-            each_step()
+            for work in each_step:
+                work()
         for row, (index, column) in product(rows, enumerate(columns)):
             sums[row].put(column, totals[row][index].value)
 
@@ -150,3 +152,11 @@ def _add_byte_products(isa: InstructionSet, a: Value, b: Value, total: Value) ->
     magnitudes = call("llvm.abs.v32i8", "i8", 32, b, total.code.constant("i1", 0))
     pairs = call("llvm.x86.avx2.pmadd.ub.sw", "i16", 16, magnitudes, call("llvm.x86.avx2.psign.b", "i8", 32, a, b))
     return total + call("llvm.x86.avx2.pmadd.wd", "i32", 8, pairs, pairs.like(1))
+
+
+def as_words(parts: Sequence[Value]) -> Value:
+    """Return one fp32 vector as it is. Two are rounded to bf16, and share each lane's word."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = (part.bits_as("i32") + 0x8000 for part in parts)
+    return (low >> 16) | (high & -0x10000)

@@ -7,7 +7,7 @@ from oneread.ops.tables import Rows
 
 from .arrays import Array
 from .instruction_sets import InstructionSet
-from .ir import Value, Variable, fma
+from .ir import LANES, Value, Variable, fma
 from .launch import Task, launch, row_tasks, scratch
 from .maths import across_lanes, inverse_rms, silu
 
@@ -42,6 +42,8 @@ def _rms_norm(task: Task, x: Array, gain: Array, eps: Value, out: Array, live: V
         scale = inverse_rms(x[row], eps)
         for column in gain.columns():
             out[row].store(column, x[row].load(column) * scale * gain.load(column))
+            for array in (x, out):
+                array[row + 1].prefetch(column, LANES)
 
 
 def _layer_norm(
@@ -61,9 +63,12 @@ def _layer_norm(
 
 
 def _gated_norm(task: Task, x: Array, gate: Array, gain: Array, eps: Value, out: Array, live: Value) -> None:
+    lanes = task.isa.wide_lanes
     for row in task.share(live):
         for head in task.code.loop(x.size(1)):
             scale = inverse_rms(x[row, head], eps)
-            for column in gain.columns():
-                normed = x[row, head].load(column) * scale * gain.load(column)
-                out[row, head].store(column, normed * silu(gate[row, head].load(column)))
+            for column in gain.columns(lanes):
+                normed = x[row, head].load(column, lanes) * scale * gain.load(column, lanes)
+                out[row, head].store(column, normed * silu(gate[row, head].load(column, lanes)))
+                for array in (x, gate, out):
+                    array[row + 1, head].prefetch(column, lanes)

@@ -17,10 +17,12 @@ from oneread.ops.types import SCRATCH_BYTES, Int8Weight, StripWeight
 from . import memory
 from .device import Device
 from .group import TensorParallelGroup
+from .host import return_freed_memory
 
 Quantization = Literal["int8"]
 
 ROW_PADDING = 64  # Padding of this many elements keeps rows aligned for 16-byte loads.
+LARGE_WEIGHT_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Platform:
 
     def pack(self, weight: Tensor) -> Tensor | StripWeight:
         """Copy a linear layer's [out, in] weight to the device, in a layout that suits this platform's GEMMs."""
+        self._close_gaps(weight)
         if self.kernels.is_cpu_set:
             return in_strips(weight, self.dtype)
         rows, columns = weight.shape
@@ -87,12 +90,18 @@ class Platform:
         Compiled kernels get each panel contiguous, so that a tile is one block of memory. The torch kernels want whole
         rows. With `channels`, only those input channels are kept, but the scales are still those of the whole rows.
         """
+        self._close_gaps(weight)
         packed = quantise_weight(weight.to(self.device.torch_device))
         if channels:
             packed = Int8Weight.in_panels(packed.matrix[:, channels].clone(), packed.scales)
         if self.kernels.is_cpu_set:
             return in_strips(packed, self.dtype)
         return replace(packed, panels=packed.panels.contiguous()) if self.compiled else packed
+
+    def _close_gaps(self, weight: Tensor) -> None:
+        """Laying out a weight leaves freed copies in the heap, which malloc seldom reuses. They must not add up."""
+        if not self.is_gpu and weight.nbytes >= LARGE_WEIGHT_BYTES:
+            return_freed_memory()
 
     def check_shapes(self, widths: Iterable[int], head_sizes: Iterable[int]) -> None:
         """Refuse a model whose projection inputs or heads do not divide into these kernels' tiles."""

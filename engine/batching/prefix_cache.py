@@ -36,6 +36,16 @@ class CacheCounts(NamedTuple):
     tokens_saved: int = 0
 
 
+class Reserve(NamedTuple):
+    """The slots and pages that stay free for as long as any entry can be evicted instead."""
+
+    slots: int
+    pages: int
+
+
+NO_RESERVE = Reserve(0, 0)
+
+
 @dataclass(eq=False)
 class Entry:
     slot: int
@@ -67,11 +77,12 @@ def pages_for(tokens: int) -> int:
 
 
 class PrefixCache:
-    def __init__(self, slots: int, pages: int, is_enabled: bool = True) -> None:
+    def __init__(self, slots: int, pages: int, is_enabled: bool = True, reserve: Reserve = NO_RESERVE) -> None:
         """With prefix caching off, only pinned system prompts and running sequences are stored."""
         self.slots = slots
         self.pages = pages
         self.is_enabled = is_enabled
+        self.reserve = reserve
         self.counts = CacheCounts()
         self._entries: OrderedDict[Key, Entry] = OrderedDict()  # least recently used first
         self._free_slots = list(reversed(range(slots)))
@@ -196,7 +207,7 @@ class PrefixCache:
             return None
         for page in shared:
             self._page_references[page] += 1
-        while not self._free_slots or len(self._free_pages) < new:
+        while len(self._entries) > len(self._in_use) and self._would_use_reserve(new):
             self._evict(next(entry for entry in self._entries.values() if not entry.users))
         pages = [self._free_pages.pop() for _ in range(new)]
         for page in pages:
@@ -204,6 +215,9 @@ class PrefixCache:
         entry = Entry(self._free_slots.pop(), [*shared, *pages], tokens, key)
         self._entries[key] = entry
         return self._acquire(entry)
+
+    def _would_use_reserve(self, new_pages: int) -> bool:
+        return len(self._free_slots) <= self.reserve.slots or len(self._free_pages) - new_pages < self.reserve.pages
 
     def _acquire(self, entry: Entry) -> Entry:
         entry.users += 1

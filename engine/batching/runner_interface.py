@@ -7,7 +7,7 @@ from oneread.engine.resumable import Resumable
 from oneread.ops.tables import CHUNK, Page
 
 from .decode_row import DecodeRow
-from .prefix_cache import CachePlan
+from .prefix_cache import NO_RESERVE, CachePlan, Reserve
 from .segments import BatchSize, Logits, Segment
 
 # A decode step that has been launched. Calling it waits for the step, and gives the new token of each sequence id.
@@ -30,6 +30,7 @@ class RunnerLimits(NamedTuple):
     prefix_caching: bool = False
     max_sequences: int = 0  # that can decode at once
     brief_rows: int = CHUNK  # A prefill of up to this many rows takes so little time that others may as well share it.
+    cache_reserve: Reserve = NO_RESERVE
 
 
 class Runner(Protocol):

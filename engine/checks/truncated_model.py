@@ -117,8 +117,9 @@ class TruncatedModel:
         trees = _trees()
 
         def runner(rows: int = ROWS, graphs: bool = False, cached: bool = False) -> CachedRunner:
-            cache = {"slots": SLOTS, "pages": PAGES, "thoughts": 2} if cached else {}
-            config = RunnerConfig(rows, graphs=graphs, prefix_caching=cached, **cache)
+            config = RunnerConfig(rows, graphs=graphs, prefix_caching=cached)
+            if cached:
+                config = replace(config, slots=SLOTS, pages=PAGES, thoughts=2)
             return CachedRunner(ModelRunner(Executor(decoder, config), head_runner=head_runner))
 
         def logits(runner: CachedRunner, *batches: Sequence[Segment]) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from oneread.engine.batching.buckets import make_buckets
 from oneread.engine.batching.layout import Layout
 from oneread.engine.batching.planner import LEVELS, Plan, plan
-from oneread.engine.batching.prefix_cache import CachePlan
+from oneread.engine.batching.prefix_cache import NO_RESERVE, CachePlan, Reserve
 from oneread.engine.batching.segments import BatchSize, Ints, Segment, one_token
 from oneread.engine.model.decoder import Decoder
 from oneread.engine.resumable import Resumable, finish
@@ -43,6 +43,7 @@ class RunnerConfig:
     pages: int = 0
     prefix_caching: bool = True
     thoughts: int = 0  # the most sequences that decode at once
+    reserve: Reserve = NO_RESERVE
 
 
 class Executor:

@@ -39,6 +39,7 @@ class ModelRunner:
             max_sequences=config.thoughts,
             # A CPU computes one chunk at a time, so it gains nothing from a larger batch.
             brief_rows=min(2 * step_rows(executor.decoder), config.max_rows) if self.platform.is_gpu else CHUNK,
+            cache_reserve=config.reserve,
         )
         if vision_runner and self.platform.compiled:
             vision_runner.warm_up(executor.capturer)

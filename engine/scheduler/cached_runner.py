@@ -15,7 +15,8 @@ class CachedRunner:
         self._runner = runner
         self.limits = runner.limits
         self.select_device = runner.select_device
-        self.cache = PrefixCache(self.limits.cache_slots, self.limits.cache_pages, self.limits.prefix_caching)
+        limits = self.limits
+        self.cache = PrefixCache(limits.cache_slots, limits.cache_pages, limits.prefix_caching, limits.cache_reserve)
         self.decodes = DecodeScheduler(runner, self.cache)
 
     def prefill(self, trees: Sequence[Segment]) -> Resumable[PendingLogits]:

@@ -118,14 +118,15 @@ def test_a_run_records_its_commit_and_has_every_part(start, tmp_path):
     assert Results.read(tmp_path / "out.json").workloads == results.workloads
     assert (results.commit, results.conditions.platform) == ("abc", "cpu")
     assert [set(row.timings) for row in results.workloads] == [
-        {"engine", "http", "http_outside_engine", "projections", "transformers"},
-        {"engine", "short_beside", "projections", "transformers"},
+        {"engine", "http", "http_outside_engine", "engine_by_turns", "projections", "transformers"},
+        {"engine", "short_beside", "engine_by_turns", "projections", "transformers"},
         {"engine"},
         {"http_repeated"},
     ]
     text, _, cached, _ = results.workloads
     assert [row.warm for row in results.workloads[:3]] == [False, False, True]
     assert text.computed_tokens == text.tokens
+    assert text.projections_ratio > 0
     assert cached.computed_tokens < cached.tokens - 200
     levels = [(level.via, level.clients, level.requests) for level in results.throughput]
     assert levels == [("engine", 1, 1), ("engine", 2, 2), ("http", 2, 2)]

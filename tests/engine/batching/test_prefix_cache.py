@@ -9,7 +9,7 @@ from hypothesis import given, settings, strategies
 
 from oneread import Engine, StartupError
 from oneread.engine.batching import segments
-from oneread.engine.batching.prefix_cache import PrefixCache
+from oneread.engine.batching.prefix_cache import PrefixCache, Reserve
 from oneread.ops.tables import PAGE
 from support.media import photo
 from support.requests import TICKET
@@ -125,3 +125,15 @@ def test_a_picture_is_part_of_its_state(tiny):
 def test_an_impossible_size_is_refused(tiny, gib, cause):
     with pytest.raises(StartupError, match=cause):
         Engine(tiny, platform="cpu", state_cache_gib=gib)
+
+
+@pytest.mark.parametrize("reserve", [Reserve(slots=4, pages=0), Reserve(slots=0, pages=8)], ids=["slots", "pages"])
+def test_idle_states_leave_the_reserve_free_but_states_in_use_may_take_it(reserve):
+    held = PrefixCache(6, 12, reserve=reserve)
+    for length in (65, 66, 67, 68):
+        prefill(held, length)
+    assert cached_lengths(held) == [67, 68]
+    prefill(held, 70, 71, 72, 73)
+    assert cached_lengths(held) == [70, 71, 72, 73]
+    prefill(held, 74)
+    assert cached_lengths(held) == [70, 74]  # A batch is released from its end, so its first state is the newest.
