@@ -287,7 +287,7 @@ class _Run:
         if self.engine.core.platform.is_gpu:
             baseline = Baseline(self.engine)
         else:
-            baseline = Baseline.in_faster_dtype(self.engine, next(workloads[0].requests()))
+            baseline = Baseline.in_faster_dtype(self.engine, next(SHORT.requests()))
         results.baseline_precisions["transformers"] = str(baseline.dtype).removeprefix("torch.")
         for workload in workloads:
             self.recorder.timed(workload.name, transformers=time_calls(baseline.respond, workload.requests()))
