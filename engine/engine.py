@@ -20,6 +20,8 @@ from .model.footprint import WeightsName
 from .model.weights import LoadFormat
 from .starting import start_cores
 
+WORKING_FOLDER = Path()  # A relative path to a file starts here.
+
 
 class Engine:
     """Answers typed questions about a state. `model` is a Hugging Face id or a folder.
@@ -100,7 +102,7 @@ class Engine:
         `think_mode` and `allow_none`.
         """
         body = _asking(questions, long_context, priority, controls) | _about(state, images, videos, assets)
-        return cast(Response, self.core.respond(body, media_root=Path()))
+        return cast(Response, self.core.respond(body, media_root=WORKING_FOLDER))
 
     async def system_one_async(
         self,
@@ -116,7 +118,7 @@ class Engine:
     ) -> Response:
         """`system_one`, awaitable. Cancelling it drops the work that has not yet run, and ends its thoughts."""
         body = _asking(questions, long_context, priority, controls) | _about(state, images, videos, assets)
-        return cast(Response, await asyncio.wrap_future(self.core.prepare_and_submit(body, media_root=Path())))
+        return cast(Response, await asyncio.wrap_future(self.core.prepare_and_submit(body, media_root=WORKING_FOLDER)))
 
     def system_one_many(
         self,

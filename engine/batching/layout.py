@@ -2,21 +2,22 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from oneread.ops.tables import HISTORY, PAGE, Batch, Chunk, ConvInput, MicroBatch, PageCopy, Rows, Scan, Span
 
-from .segments import BatchSize
+from .segments import BatchSize, Ints
 
 ALIGNMENT = 4  # in ints; Triton would compile another kernel for a pointer that is not 16-byte aligned
+INT_BYTES = 4
 
 Places = list[tuple[str, slice, tuple[int, ...]]]  # each table's name, part of the array and shape
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """A batch of one micro-batch has one layout for each bucket, which is what lets a captured graph run it."""
 
     buckets: tuple[BatchSize, ...]  # each micro-batch's capacity
@@ -31,9 +32,18 @@ class Layout:
         """The rows that the prefill computes. Those that come from the prefix cache follow them."""
         return self.first_rows[-1] + self.buckets[-1].rows
 
-    @property
-    def length(self) -> int:
-        return _places(self)[1]
+    def pack(self, groups: Iterable[Mapping[str, bytes]]) -> Ints:
+        """Make the array from each table's first entries, with zeros after them.
+
+        The first group has the tables of the whole batch, and each further one has those of a micro-batch.
+        """
+        places, length = _places(self)
+        flat = np.zeros(length, np.int32)
+        memory = flat.data.cast("B")
+        for group, tables in zip(places, groups, strict=True):
+            for name, at, _ in group:
+                memory[INT_BYTES * at.start : INT_BYTES * at.stop][: len(tables[name])] = tables[name]
+        return flat
 
     def view(self, flat: Any) -> Batch[Any]:
         """The tables, as views of a numpy array or of a tensor."""
@@ -76,6 +86,11 @@ def token_shapes(rows: int, chunks: int) -> dict[str, tuple[int, ...]]:
     }
 
 
+def scans_per_level(bucket: BatchSize) -> int:
+    """There is room for a scan of each chunk, and for enough more to keep the levels aligned."""
+    return -(-bucket.chunks // ALIGNMENT) * ALIGNMENT
+
+
 @lru_cache(maxsize=256)
 def _places(layout: Layout) -> tuple[list[Places], int]:
     """The tables of the whole batch come first, and then those of each micro-batch."""
@@ -86,7 +101,7 @@ def _places(layout: Layout) -> tuple[list[Places], int]:
 def _micro_batch_shapes(bucket: BatchSize, levels: int) -> dict[str, tuple[int, ...]]:
     return token_shapes(bucket.rows, bucket.chunks) | {
         "tokens": (bucket.rows,),
-        "scans": (levels, -(-bucket.chunks // ALIGNMENT) * ALIGNMENT, len(Scan._fields)),  # Levels stay aligned.
+        "scans": (levels, scans_per_level(bucket), len(Scan._fields)),
         "short_leaves": (bucket.chunks, len(Scan._fields)),
         "read_rows": (bucket.reads,),
         "read_count": (1,),

@@ -13,22 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from oneread.engine.media.picture import Picture
-from oneread.ops.tables import (
-    CACHED_SLOT,
-    CHUNK,
-    HISTORY,
-    NONE,
-    PAGE,
-    Batch,
-    Chunk,
-    ConvInput,
-    MicroBatch,
-    PageCopy,
-    Scan,
-    Span,
-)
+from oneread.ops.tables import CACHED_SLOT, CHUNK, HISTORY, NONE, PAGE, Chunk, ConvInput, PageCopy, Scan, Span
 
-from .layout import Layout
+from .layout import INT_BYTES, Layout, scans_per_level
 from .prefix_cache import PINNED_SLOTS, CachePlan, Entry, pages_for
 from .segments import BatchSize, Ints, Logits, ReadoutRequest, Segment, walk
 
@@ -50,8 +37,7 @@ class PlacedSegment(NamedTuple):
     first_row: int  # This is counted within the whole prefill.
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     layout: Layout
     tables: Ints  # see Layout.view
     options: list[list[int]]  # for each micro-batch, the number of options of each readout
@@ -157,8 +143,7 @@ def plan(
     chunks = chosen[0].chunks
     room = max(spans, 2 * chunks + PINNED_SLOTS), max(slots, chunks // 2, 1), max(pages, graph_pages)
     layout = Layout(chosen, first_rows, levels, *room)
-    tables = np.zeros(layout.length, np.int32)
-    _Writer(cache_plan).write(layout.view(tables), trees, drafts, layout.computed_rows)
+    tables = _Writer(cache_plan, layout).write(trees, drafts)
     options = [[read.options for piece in draft.pieces for read in piece.reads] for draft in drafts]
     return Plan(layout, tables, options, [list(_embedding_slices(draft.pieces)) for draft in drafts], pieces)
 
@@ -218,36 +203,36 @@ class _Carry(NamedTuple):
     history: Sequence[tuple[int, int]] = (ConvInput(),) * HISTORY
     micro_batch: int = NONE  # the first row of the micro-batch that `history` points into
 
-    def history_in(self, micro_batch: MicroBatch[Ints]) -> Sequence[tuple[int, int]]:
-        """Where this micro-batch finds the convolution's earlier inputs.
+    def history_in(self, first_row: int) -> Sequence[tuple[int, int]]:
+        """Where the micro-batch that starts at this row finds the convolution's earlier inputs.
 
         It cannot read the slots that it is writing, so it takes its own rows where it has them, and the slot otherwise.
         """
-        if self.micro_batch == micro_batch.first_row or self.slot == NONE:
+        if self.micro_batch == first_row or self.slot == NONE:
             return self.history
         return [ConvInput(self.slot, row) for row in range(HISTORY)]
 
 
 class _Writer:
-    """Fills one batch's tables. It collects each table's records in a list, since every call of numpy is slow."""
+    """Makes one batch's tables. It collects each table's records in a list, since every call of numpy is slow."""
 
-    def __init__(self, cache_plan: CachePlan) -> None:
+    def __init__(self, cache_plan: CachePlan, layout: Layout) -> None:
         self.cache_plan = cache_plan
+        self.layout = layout
         self.carries: dict[Segment | None, _Carry] = {None: _Carry()}
         self.spans: list[Span] = []
         self.page_copies: list[PageCopy] = []
         self.slots = 0  # how many have been handed out
 
-    def write(
-        self, batch: Batch[Ints], trees: Sequence[Segment], drafts: Sequence[_MicroBatchDraft], computed_rows: int
-    ) -> None:
+    def write(self, trees: Sequence[Segment], drafts: Sequence[_MicroBatchDraft]) -> Ints:
+        layout = self.layout
         if self.cache_plan.loaded:
-            self._load(trees, computed_rows)
-        for micro_batch, draft in zip(batch.micro_batches, drafts, strict=True):
-            self._write_chunks(micro_batch, draft.pieces)
-            _write_rows(micro_batch, draft.pieces)
-        _fill(batch.spans, self.spans)
-        _fill(batch.page_copies, self.page_copies)
+            self._load(trees, layout.computed_rows)
+        micro_batches = [
+            self._chunk_tables(draft, bucket, first_row) | _row_tables(draft.pieces)
+            for draft, bucket, first_row in zip(drafts, layout.buckets, layout.first_rows, strict=True)
+        ]
+        return layout.pack([{"spans": _records(self.spans), "page_copies": _records(self.page_copies)}, *micro_batches])
 
     def _load(self, trees: Sequence[Segment], start: int) -> None:
         """Give each cached state its rows, from `start` on. One that is cached in part gets room for the rest too."""
@@ -257,25 +242,23 @@ class _Writer:
                 self.carries[state] = _Carry(self._add_span(state, start, above.span), start, CACHED_SLOT + entry.slot)
                 start += pages_for(len(state.tokens)) * PAGE
 
-    def _write_chunks(self, micro_batch: MicroBatch[Ints], pieces: Sequence[_Piece]) -> None:
-        """Fill the tables that link a micro-batch's rows to what comes before them."""
+    def _chunk_tables(self, draft: _MicroBatchDraft, bucket: BatchSize, first_row: int) -> dict[str, bytes]:
+        """The tables that link a micro-batch's rows to what comes before them."""
         chunks: list[Chunk] = []
         history: list[tuple[int, int]] = []  # These are `ConvInput`s, but plain tuples are quicker to make.
-        scans: list[list[Scan]] = [[] for _ in range(len(micro_batch.scans) + 1)]  # The short leaves go last.
-        first_row = micro_batch.first_row
-        micro_batch.tail_slots.fill(NONE)
+        scans: list[list[Scan]] = [[] for _ in range(self.layout.levels + 1)]  # The short leaves go last.
+        tail_slots = [NONE] * bucket.chunks
         # A row's keys go to its own row of the prefill, unless its segment resumes from the prefix cache.
-        rows = sum(piece.end - piece.begin for piece in pieces)
-        micro_batch.key_rows[:rows] = np.arange(first_row, first_row + rows)
+        key_rows = np.arange(first_row, first_row + draft.size.rows, dtype=np.int32)
         row = 0
-        for piece in pieces:
+        for piece in draft.pieces:
             segment = piece.segment
             size = piece.end - piece.begin
             before = self.carries[segment if piece.begin else piece.parent]
             start = before.start if piece.begin else first_row + row
             span = before.span if piece.begin else self._add_span(segment, start, before.span)
             if segment in self.cache_plan.loaded:
-                micro_batch.key_rows[row : row + size] = np.arange(start + piece.begin, start + piece.end)
+                key_rows[row : row + size] = np.arange(start + piece.begin, start + piece.end)
 
             slot = self._slot(piece)
             level = -1 if _is_short_leaf(segment) else piece.level
@@ -283,20 +266,24 @@ class _Writer:
             end = row + size
             starts = range(row, end, CHUNK)
             chunks += [Chunk(at, min(CHUNK, end - at), span, piece.begin + at - row) for at in starts]
-            history += before.history_in(micro_batch)
+            history += before.history_in(first_row)
             if size > CHUNK:
                 history += [(NONE, earlier) for at in starts[1:] for earlier in range(at - HISTORY, at)]
             if piece.needs_slot:
-                micro_batch.tail_slots[len(chunks) - 1] = slot
+                tail_slots[len(chunks) - 1] = slot
                 inputs = history[-HISTORY:] + [(NONE, last) for last in range(starts[-1], end)[-HISTORY:]]
                 self.carries[segment] = _Carry(span, start, slot, inputs[-HISTORY:], first_row)
             row = end
 
-        for level, records in enumerate(scans[:-1]):
-            _fill(micro_batch.scans[level], records)
-        _fill(micro_batch.short_leaves, scans[-1])
-        _fill(micro_batch.rows.chunks, chunks)
-        _fill(micro_batch.history, history)
+        level_bytes = scans_per_level(bucket) * len(Scan._fields) * INT_BYTES
+        return {
+            "chunks": _records(chunks),
+            "history": _records(history),
+            "scans": b"".join([_records(level).ljust(level_bytes, b"\0") for level in scans[:-1]]),
+            "short_leaves": _records(scans[-1]),
+            "tail_slots": _ints(*tail_slots),
+            "key_rows": key_rows.tobytes(),
+        }
 
     def _add_span(self, segment: Segment, start: int, parent: int) -> int:
         """Add the segment's span, and its page copies if the prefix cache gives or takes its keys and values."""
@@ -319,30 +306,36 @@ class _Writer:
         return self.slots - 1
 
 
-def _write_rows(micro_batch: MicroBatch[Ints], pieces: Sequence[_Piece]) -> None:
-    """Fill the tables of a micro-batch's tokens, and of those that are read out."""
+def _row_tables(pieces: Sequence[_Piece]) -> dict[str, bytes]:
+    """The tables of a micro-batch's tokens, and of those that are read out."""
     tokens = []
     positions = []
     read_rows = []
     options = []
     rows = 0
     for piece in pieces:
-        tokens.append(piece.segment.tokens[piece.begin : piece.end])
-        positions.append(piece.segment.positions[piece.begin : piece.end])
+        assert piece.segment.tokens.dtype == piece.segment.positions.dtype == np.int32, "their bytes are copied"
+        tokens.append(piece.segment.tokens[piece.begin : piece.end].tobytes())
+        positions.append(piece.segment.positions[piece.begin : piece.end].tobytes())
         for read in piece.reads:
             read_rows.append(rows + read.offset - piece.begin)
             options.append((read.first_option, read.options))
         rows += piece.end - piece.begin
-    np.concatenate(tokens, out=micro_batch.tokens[:rows])
-    np.concatenate(positions, out=micro_batch.positions[:rows])
-    micro_batch.rows.count[0] = rows
-    micro_batch.reads.count[0] = len(read_rows)
-    micro_batch.read_rows[: len(read_rows)] = read_rows
-    _fill(micro_batch.options, options)
-    _fill(micro_batch.reads.chunks, [Chunk(index, 1) for index in range(len(read_rows))])
+    return {
+        "tokens": b"".join(tokens),
+        "positions": b"".join(positions),
+        "row_count": _ints(rows),
+        "read_count": _ints(len(read_rows)),
+        "read_rows": _ints(*read_rows),
+        "read_chunks": _records([Chunk(index, 1) for index in range(len(read_rows))]),
+        "options": _records(options),
+    }
 
 
-def _fill(table: Ints, records: Sequence[tuple[int, ...]]) -> None:
-    """Write the records at the start of the table. `struct` converts Python's integers quicker than numpy does."""
-    if records:
-        struct.pack_into(f"{len(records) * len(records[0])}i", table.data, 0, *chain.from_iterable(records))
+def _ints(*values: int) -> bytes:
+    """`struct` converts Python's integers quicker than numpy does."""
+    return struct.pack(f"{len(values)}i", *values)
+
+
+def _records(records: Sequence[tuple[int, ...]]) -> bytes:
+    return _ints(*chain.from_iterable(records))

@@ -7,7 +7,7 @@ is a root with one child for each, so the state is prefilled once, however many 
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -94,9 +94,9 @@ class CacheScope(NamedTuple):
     usage: CacheUsage
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Segment:
-    """One node of a tree."""
+    """One node of a tree. It must not be changed. It is not frozen only because that would be slow to make."""
 
     tokens: Ints
     positions: Ints  # [tokens, 3]: time, height, width
@@ -107,6 +107,15 @@ class Segment:
     thought: Thought | None = None  # only in a leaf, of a causal tree that has no reads
     pinned: bool = False  # This root opens every prompt, so the prefix cache never evicts it.
     scope: CacheScope | None = None
+    size: BatchSize = field(init=False)  # of the whole tree from this segment down
+    thinks: bool = field(init=False)  # The tree asks for thoughts. Its leaves all have one, or none has.
+
+    def __post_init__(self) -> None:
+        self.size = BatchSize.of(len(self.tokens), len(self.reads))
+        self.thinks = self.thought is not None
+        if self.children:
+            self.size = BatchSize(*map(sum, zip(self.size, *[child.size for child in self.children], strict=True)))
+            self.thinks = self.children[0].thinks
 
     def in_scope(self, scope: CacheScope) -> "Segment":
         """A copy in which every segment that has children carries the scope. The leaves stay the same objects.
@@ -148,19 +157,6 @@ class Segment:
             yield read.ranges
 
     @cached_property
-    def size(self) -> BatchSize:
-        """The size of the whole tree from this segment down."""
-        own = BatchSize.of(len(self.tokens), len(self.reads))
-        if not self.children:
-            return own
-        return BatchSize(*map(sum, zip(own, *(child.size for child in self.children), strict=True)))
-
-    @cached_property
-    def thinks(self) -> bool:
-        """Whether this tree asks for thoughts. Its leaves all have one, or none has."""
-        return self.children[0].thinks if self.children else self.thought is not None
-
-    @cached_property
     def digests(self) -> dict[int, bytes]:
         """The prefix cache's hashes of this segment, by length in tokens.
 
@@ -172,7 +168,7 @@ class Segment:
         content = hashlib.sha256(repr((self.causal, salt)).encode())
         length = len(self.tokens)
         step = CHUNK if self.causal else length
-        pictures = defaultdict[int, bytes](bytes)  # by the first token of the step in which they begin
+        pictures: dict[int, bytes] = defaultdict(bytes)  # by the first token of the step in which they begin
         for offset, picture in self.pictures:
             pictures[offset // step * step] += b"%d:%b" % (offset, picture.digest)
         digests = {}

@@ -18,6 +18,16 @@ class NotText(Exception):
     """A value is neither text nor strict JSON."""
 
 
+def _refuse_type(value: Any) -> NoReturn:
+    problem = f"JSON has no {type(value).__name__}"
+    if hasattr(type(value), "__array_interface__") and getattr(value, "shape", None) != ():
+        problem += " of this kind. Send a picture in images, as with WithMedia(images=[...]), and numbers as lists"
+    raise TypeError(problem)
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_refuse_type)
+
+
 def parse_json(data: bytes) -> dict[str, Any]:
     """Parse a request's fields from UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     if len(data) > MAX_VALUES and sum(map(data.count, b",[{")) > MAX_VALUES:
@@ -41,11 +51,7 @@ def as_text(value: Any, marked: bool = False) -> str:
     Lone surrogates are refused unless the text is `marked`, where they stand for images.
     """
     try:
-        text = (
-            value
-            if isinstance(value, str)
-            else json.dumps(value, ensure_ascii=False, allow_nan=False, default=_refuse_type)
-        )
+        text = value if isinstance(value, str) else _ENCODER.encode(value)
         if not marked:
             text.encode()
     except UnicodeEncodeError as error:
@@ -54,7 +60,7 @@ def as_text(value: Any, marked: bool = False) -> str:
         raise NotText(str(error)) from error
     except RecursionError as error:
         raise NotText(f"it is nested more than {MAX_DEPTH} deep") from error
-    if not isinstance(value, str) and _too_deep(value):
+    if text is not value and text.count("[") + text.count("{") > MAX_DEPTH and _too_deep(value):
         raise NotText(f"it is nested more than {MAX_DEPTH} deep")
     return text
 
@@ -92,13 +98,6 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key!r:.80} appears twice in one object")
     return unique
-
-
-def _refuse_type(value: Any) -> NoReturn:
-    problem = f"JSON has no {type(value).__name__}"
-    if hasattr(type(value), "__array_interface__") and getattr(value, "shape", None) != ():
-        problem += " of this kind. Send a picture in images, as with WithMedia(images=[...]), and numbers as lists"
-    raise TypeError(problem)
 
 
 def _refuse_constant(name: str) -> NoReturn:

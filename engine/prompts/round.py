@@ -45,16 +45,20 @@ class Round:
     @classmethod
     def build(cls, prompts: PromptsByQuestion, mode: AttentionMode, max_tree_tokens: float = math.inf) -> "Round":
         """Merge the prompts into trees. A state whose tree would pass `max_tree_tokens` is repeated in several."""
-        runnable = {name: listed for name, listed in prompts.items() if isinstance(listed, list)}
-        failures = {name: error for name, error in prompts.items() if isinstance(error, QuestionError)}
-        leaves = {name: [_leaf(prompt, mode) for prompt in listed] for name, listed in runnable.items()}
-        all_leaves = list(chain.from_iterable(leaves.values()))
-        if not shares_state(mode):
-            return cls(all_leaves, leaves, failures)
-
+        failures = {}
+        leaves: dict[str, list[Segment]] = {}
         leaves_by_state: dict[PromptSpan, list[Segment]] = defaultdict(list)
-        for prompt, leaf in zip(chain.from_iterable(runnable.values()), all_leaves, strict=True):
-            leaves_by_state[prompt.state].append(leaf)
+        for name, listed in prompts.items():
+            if isinstance(listed, QuestionError):
+                failures[name] = listed
+                continue
+            leaves[name] = []
+            for prompt in listed:
+                leaf = _leaf(prompt, mode)
+                leaves[name].append(leaf)
+                leaves_by_state[prompt.state].append(leaf)
+        if not shares_state(mode):
+            return cls(list(chain.from_iterable(leaves.values())), leaves, failures)
         trees = [
             state.tree(mode != "prefix_bidir", children)
             for state, state_leaves in leaves_by_state.items()

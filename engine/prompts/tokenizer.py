@@ -23,6 +23,7 @@ CUT_ALLOWANCE = 16  # Cutting a text in two may add this many tokens.
 COMMON_TOKENS = 1 << 15  # The words among the vocabulary's first tokens, which are the most frequent, are always known.
 KNOWN_WORDS = 100_000  # The word cache is cleared when it holds more words than this.
 RECENT_QUESTIONS = 4096  # Their tokens are kept, because most callers ask the same questions about each new state.
+RECENT_ENDINGS = 256  # of states. Most end in the same few ways, such as a full stop or a brace.
 RECENT_STATES = 32  # Their tokens are kept, or a new question on a cached state would spend most of its time here.
 
 LONE_SPACE = re.compile(r" (?<=[!-~] )(?=[!-~])")  # a space between two printable ASCII characters
@@ -58,6 +59,8 @@ class PromptTokenizer:
         self._word_cache: dict[bytes, dict[str, Ids]] = {}  # each word's tokens, by cache salt
         self._recent_text = lru_cache(RECENT_QUESTIONS)(lambda _salt, *texts: self._text(*texts))
         self._recent_split = lru_cache(RECENT_STATES)(lambda _salt, *texts: self._split(*texts))
+        self._recent_ending = lru_cache(RECENT_ENDINGS)(lambda _salt, *texts: self._ending(*texts))
+        self._length = lru_cache(lambda template_word: len(_encode(self._plain, template_word)))
 
     @contextmanager
     def salted(self, salt: bytes) -> Iterator[None]:
@@ -116,15 +119,18 @@ class PromptTokenizer:
 
     def _split(self, text: str, rest: str, after: str) -> tuple[list[int], list[int]]:
         *words, last = self._words(after + text) or [""]
-        encoding = _encoding(self._plain, last + rest)  # Only the last word needs offsets, which are slow.
+        is_short = len(last) <= LONGEST_WORD
+        ending, bridge = self._recent_ending(self._salt.get(), last, rest) if is_short else self._ending(last, rest)
+        return (self._encode_words(words) + ending)[self._length(after) :], bridge
+
+    def _ending(self, last: str, rest: str) -> tuple[list[int], list[int]]:
+        """Split at a text's last word. Only that word needs offsets, which are slow."""
+        encoding = _encoding(self._plain, last + rest)
         ids = encoding.ids
         cut = len(encoding)
         while cut and (chars := encoding.token_to_chars(cut - 1)) and chars[1] > len(last):
             cut -= 1
-        return (self._encode_words(words) + ids[:cut])[self._length(after) :], ids[cut:]
-
-    def _length(self, text: str) -> int:
-        return len(self._encode_words(self._words(text)))
+        return ids[:cut], ids[cut:]
 
     def _words(self, text: str) -> list[str]:
         """Cut the text into words, or a long one into pieces, but only where the tokenizer would cut too."""

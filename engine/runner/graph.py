@@ -14,7 +14,7 @@ from oneread.ops.tables import NONE
 
 from .pacing import step_rows
 from .piecewise import PiecewiseGraph, SharedHidden, in_stages
-from .transfers import staged
+from .transfers import StagingBuffer
 
 PictureEmbeddings = Sequence[tuple[slice, Tensor]]  # rows of a micro-batch, with the embeddings that go there
 
@@ -25,18 +25,22 @@ class PrefillGraph(PiecewiseGraph):
         super().__init__(plan, shared, in_stages(self._run_stage, decoder.layers, count))
         self._decoder = decoder
         self._logits: list[Tensor] = []  # The last stage's output lies in the graphs' pool.
+        self._spare_tables: StagingBuffer | None = StagingBuffer(self._tables)
 
     def replay(self, tables: Ints, pictures: PictureEmbeddings) -> Resumable[list[Tensor]]:
         """Launch a stage at each step. The next graph that runs may overwrite the result."""
-        host_tables = staged(tables, self._tables.device)
+        host_tables = self._spare_tables or StagingBuffer(self._tables)
+        self._spare_tables = None
+        host_tables.array[:] = tables
         for rows, _ in pictures:
-            self._layout.view(host_tables.numpy()).micro_batches[0].tokens[rows] = NONE
+            self._layout.view(host_tables.array).micro_batches[0].tokens[rows] = NONE
 
         def place_pictures() -> None:
             for rows, embeddings in pictures:
                 self._hidden[rows] = embeddings
 
-        yield from self._launch(host_tables, place_pictures)
+        yield from self._launch(host_tables.tensor, place_pictures)
+        self._spare_tables = StagingBuffer(self._tables)  # The device is busy now, so this costs no time.
         return self._logits
 
     def _run_stage(self, layers: Sequence[Layer]) -> None:

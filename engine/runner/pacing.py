@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -34,19 +35,17 @@ class Pacer:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._has_queue = device.type != "cpu"
         self._queued = deque[torch.Event]()
 
     def paced(self, steps: Resumable[Result], steps_ahead: int) -> Resumable[Result]:
         """The same work. After launching a step, it waits until at most `steps_ahead` are unfinished."""
-        if self._device.type == "cpu":
-            return steps
+        return each_step_in(partial(self._pacing, steps_ahead), steps) if self._has_queue else steps
 
-        @contextmanager
-        def pacing() -> Iterator[None]:
-            yield
-            self._queued.append(torch.Event(self._device))
-            self._queued[-1].record()
-            while len(self._queued) > steps_ahead:
-                self._queued.popleft().synchronize()
-
-        return each_step_in(pacing, steps)
+    @contextmanager
+    def _pacing(self, steps_ahead: int) -> Iterator[None]:
+        yield
+        self._queued.append(torch.Event(self._device))
+        self._queued[-1].record()
+        while len(self._queued) > steps_ahead:
+            self._queued.popleft().synchronize()

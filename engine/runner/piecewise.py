@@ -59,7 +59,7 @@ class PiecewiseGraph:
 
     def _launch(self, host_tables: Tensor, fill_hidden: Callable[[], None]) -> Resumable[None]:
         """Launch a stage at each step. Before the first, `fill_hidden` writes its input."""
-        replay = _Replay(len(self._hidden))
+        replay = _Replay(self._layout.computed_rows)
         self._shared.give_to(replay)
         self._tables.copy_(host_tables, non_blocking=True)
         fill_hidden()

@@ -21,6 +21,17 @@ def staged(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor.clone() if device.type == "cpu" else tensor.pin_memory()
 
 
+class StagingBuffer:
+    """Host memory for one `staged` copy, which is allocated beforehand because that is slow.
+
+    Use it once: torch keeps pinned memory from being reused until the device has read it.
+    """
+
+    def __init__(self, like: Tensor) -> None:
+        self.tensor = torch.empty(like.shape, dtype=like.dtype, pin_memory=like.device.type != "cpu")
+        self.array = self.tensor.numpy()
+
+
 def download(tensors: Sequence[Tensor]) -> Download:
     """Work that is queued after this call may overwrite the tensors."""
     arrays = [tensor.to("cpu", non_blocking=True, copy=True).numpy() for tensor in tensors]
