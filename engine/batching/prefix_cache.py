@@ -56,7 +56,7 @@ class Entry:
     users: int = 0  # the prefills and sequences that are using it, which keep it from being evicted
 
 
-@dataclass(frozen=True)
+@dataclass
 class CachePlan:
     """What one prefill takes from the cache, and what it puts there."""
 
@@ -111,7 +111,7 @@ class PrefixCache:
             for segment, entry in cache_plan.saved.items():
                 if segment.pinned:
                     self._pin(entry)
-            _add_usage(trees, cache_plan)
+            self._count(trees, cache_plan)
         finally:
             self.release([*cache_plan.loaded.values(), *written])
 
@@ -143,7 +143,7 @@ class PrefixCache:
 
     def _plan(self, trees: Sequence[Segment]) -> CachePlan:
         cache_plan = CachePlan()
-        firsts = dict[bytes, Segment]()
+        firsts: dict[bytes, Segment] = {}
         states = list(_states(trees))
         for state, parent_key in states:
             if (first := firsts.setdefault(_key(state, parent_key), state)) is not state:
@@ -154,10 +154,9 @@ class PrefixCache:
         for state, parent_key in states:
             if cache_plan.cached_tokens(state) < len(state.tokens):
                 self._save(state, parent_key, cache_plan)
-        for leaf, _ in walk(tree for tree in trees if tree.thinks):
+        for leaf, _ in walk([tree for tree in trees if tree.thinks]):
             if leaf.thought:
                 cache_plan.saved[leaf] = self._acquire(self._entries[leaf.thought])
-        self._count([state for state, _ in states], cache_plan)
         return cache_plan
 
     def _save(self, state: Segment, parent_key: bytes, cache_plan: CachePlan) -> None:
@@ -241,19 +240,20 @@ class PrefixCache:
         ):
             self._pinned.append(self._acquire(root))
 
-    def _count(self, states: Sequence[Segment], cache_plan: CachePlan) -> None:
-        found = [cache_plan.cached_tokens(state) > 0 for state in states if not state.pinned]
-        hits, misses, tokens = self.counts
-        tokens += sum(map(cache_plan.cached_tokens, states))
-        self.counts = CacheCounts(hits + found.count(True), misses + found.count(False), tokens)
-
-
-def _add_usage(trees: Sequence[Segment], cache_plan: CachePlan) -> None:
-    for state, _ in _states(trees):
-        if state.scope:
-            state.scope.usage.cached_tokens += cache_plan.cached_tokens(state)
-            if state in cache_plan.saved:
-                state.scope.usage.written_tokens += len(state.tokens) - cache_plan.cached_tokens(state)
+    def _count(self, trees: Sequence[Segment], cache_plan: CachePlan) -> None:
+        """Add a prefill's hits and misses to the cache's counts, and to each request's usage."""
+        hits, misses, tokens_saved = self.counts
+        for state, _ in _states(trees):
+            cached_tokens = cache_plan.cached_tokens(state)
+            tokens_saved += cached_tokens
+            if not state.pinned:
+                hits += cached_tokens > 0
+                misses += cached_tokens == 0
+            if state.scope:
+                state.scope.usage.cached_tokens += cached_tokens
+                if state in cache_plan.saved:
+                    state.scope.usage.written_tokens += len(state.tokens) - cached_tokens
+        self.counts = CacheCounts(hits, misses, tokens_saved)
 
 
 def _key(state: Segment, parent_key: bytes) -> bytes:
