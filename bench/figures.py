@@ -14,7 +14,6 @@ from .workloads import OVER_HTTP
 Key = TypeVar("Key", str, int)
 # The report's words for those of a row's timings that are not its main figure.
 OTHER_TIMINGS = {
-    "engine_by_turns": "ms by turns with the projections",
     "http_outside_engine": "ms that HTTP adds",
     "short_beside": "ms of text-1 beside it",
     "decode_alone": "ms to decode its file alone",

@@ -4,7 +4,7 @@ import gc
 import logging
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ from .baseline import Baseline
 from .client import Server
 from .device_time import attribute_time, busy_seconds, trace
 from .over_http import time_http
-from .projections import projections, time_projections
+from .projections import Projections, project_once, time_projections
 from .report import timeline_table
 from .results import Conditions, Recorder, Results, Row, TableRate, Timing
 from .run_info import RunInfo, peak_resident_bytes
@@ -78,8 +78,6 @@ def run_suite(
         if time_table:
             run.recorder.results.table = time_table(engine.core)
             run.recorder.save(f"table: {run.recorder.results.table}")
-        if "projections" in parts and not engine.core.platform.is_gpu:
-            run.time_projections_by_turns()
         if "transformers" not in parts:
             run.use_profiler(parts)
     # The engine is closed by now, so that a baseline or another engine fits on the same GPU.
@@ -168,11 +166,14 @@ class _Run:
         self.recorder.save(f"start-up: seconds={results.startup_s} weights_gib={results.weights_gib}")
 
     def time_engine(self, parts: Collection[str], soak_seconds: float, arrivals: int) -> None:
+        by_turns = "projections" in parts and not self.engine.core.platform.is_gpu
         # Clients get a process of their own, so that they and the server do not wait for one interpreter lock.
         with serving_in_background(self.engine.core) as port, ProcessPoolExecutor(1, get_context("spawn")) as other:
             server = Server(f"http://127.0.0.1:{port}")
             for workload in self.workloads:
-                if "engine" in parts:
+                if by_turns and workload in self._with_baselines():
+                    self._time_latency(workload, projections_process=other)
+                elif "engine" in parts:
                     (self._time_decoding if workload.thoughts else self._time_latency)(workload)
                 if "http" in parts and workload.state in ("text", "ticket"):
                     timings = other.submit(time_http, server, workload).result()
@@ -245,19 +246,6 @@ class _Run:
             timing = time_projections(BaselineModel(self.engine), self._tokens(workload), int8)
             self.recorder.timed(workload.name, projections=timing)
 
-    def time_projections_by_turns(self) -> None:
-        """A shared CPU's speed changes from one second to the next, so each request is compared with its neighbour."""
-        int8 = self.recorder.results.conditions.quantization == "int8"
-
-        def ask_next(requests: Iterator[dict[str, Any]]) -> object:
-            return self._ask(next(requests))
-
-        for workload in self._with_baselines():
-            project = projections(BaselineModel(self.engine), sum(self._computed_lengths(workload)), int8)
-            engine, alone = time_by_turns([partial(ask_next, workload.requests()), project])
-            self.recorder.row(workload.name).projections_ratio = round(median(map(truediv, engine, alone)), 3)
-            self.recorder.timed(workload.name, engine_by_turns=summarise(engine), projections=summarise(alone))
-
     def time_llama_cpp(self) -> None:
         """Each of a request's trees is one prompt. llama.cpp gets Q8_0 beside int8, and BF16 beside the rest."""
         results = self.recorder.results
@@ -292,10 +280,14 @@ class _Run:
         for workload in workloads:
             self.recorder.timed(workload.name, transformers=time_calls(baseline.respond, workload.requests()))
 
-    def _time_latency(self, workload: Workload) -> None:
+    def _time_latency(self, workload: Workload, projections_process: Executor | None = None) -> None:
         row = self.recorder.row(workload.name)
         counts: list[_Count] = []
-        timing = time_calls(partial(self._count, counts), workload.requests())
+        ask = partial(self._count, counts)
+        if projections_process:
+            timing = self._time_beside_projections(workload, ask, projections_process)
+        else:
+            timing = time_calls(ask, workload.requests())
         counted = [self._counted(count) for count in counts[-timing.calls :]]
         row.tokens = round(fmean(tokens for tokens, _ in counted))
         row.computed_tokens = round(fmean(computed for _, computed in counted))
@@ -310,6 +302,23 @@ class _Run:
         if workload.yardstick:
             timing = time_yardstick(workload, self._ask, lambda one: _prepared(self.engine, one).longest_prompt_tokens)
             self.recorder.timed(workload.name, **{str(workload.yardstick): timing})
+
+    def _time_beside_projections(
+        self, workload: Workload, ask: Callable[[dict[str, Any]], None], other: Executor
+    ) -> Timing:
+        """A shared CPU's speed changes from one second to the next, so each request is compared with its neighbour.
+
+        The projections run in the other process, so that they share no memory or threads with the engine.
+        """
+        int8 = self.recorder.results.conditions.quantization == "int8"
+        projections = Projections.of(BaselineModel(self.engine), sum(self._computed_lengths(workload)), int8)
+        threads = torch.get_num_threads()
+        engine, alone = time_by_turns(
+            [ask, lambda _: other.submit(project_once, projections, threads).result()], workload.requests()
+        )
+        self.recorder.row(workload.name).projections_ratio = round(median(map(truediv, engine, alone)), 3)
+        self.recorder.timed(workload.name, projections=summarise(alone))
+        return summarise(engine)
 
     def _time_head(self, workload: Workload) -> None:
         """Time prefills as they are, and with nothing to read out, so that the runner leaves the head out."""

@@ -14,6 +14,7 @@ CALLS = 20
 # Calls that each take longer than SLOW_SECONDS are timed only SLOW_CALLS times.
 SLOW_CALLS = 3
 SLOW_SECONDS = 2.0
+SPINNING_SECONDS = 0.03  # After a call, OpenMP's idle threads keep their cores for less than this.
 
 Input = TypeVar("Input")
 Name = TypeVar("Name")
@@ -40,16 +41,21 @@ def time_calls(call: Callable[[Input], object], inputs: Iterator[Input]) -> Timi
     return summarise(seconds)
 
 
-def time_by_turns(calls: Sequence[Callable[[], object]]) -> list[list[float]]:
+def time_by_turns(calls: Sequence[Callable[[Input], object]], inputs: Iterator[Input]) -> list[list[float]]:
     """Return each call's seconds. They take turns, so that a slow spell of the machine falls on all of them."""
 
-    def turn() -> list[float]:
-        return [_seconds(lambda call: call(), call) for call in calls]
+    def after_a_pause(call: Callable[[Input], object], argument: Input) -> float:
+        time.sleep(SPINNING_SECONDS)
+        return _seconds(call, argument)
 
-    if max(turn()) <= SLOW_SECONDS:
+    def turn() -> list[float]:
+        argument = next(inputs)
+        return [after_a_pause(call, argument) for call in calls]
+
+    if min(turn()) <= SLOW_SECONDS:
         turn()
     turns: list[list[float]] = []
-    while len(turns) < (SLOW_CALLS if turns and min(map(max, turns)) > SLOW_SECONDS else CALLS):
+    while len(turns) < (SLOW_CALLS if turns and min(map(min, turns)) > SLOW_SECONDS else CALLS):
         turns.append(turn())
     return [list(seconds) for seconds in zip(*turns, strict=True)]
 

@@ -14,7 +14,7 @@ from dataclasses import replace
 from oneread.errors import StartupError
 from oneread.platforms import Platform, select_platform
 from oneread.platforms.group import place_ranks, prepare_runtime
-from oneread.platforms.host import return_freed_memory
+from oneread.platforms.host import end_own_openmp_threads, return_freed_memory, reuse_large_blocks
 
 from .config import EngineConfig
 from .core import EngineCore
@@ -83,6 +83,7 @@ def start_cores(config: EngineConfig, others: Sequence[str] = ()) -> list[Engine
         ]
         if not platform.is_gpu:
             return_freed_memory()  # The last weights have left gaps in the heap.
+            reuse_large_blocks()
         budgets = [MemoryBudget.measure(runner, runners) for runner in runners]
     loop = SchedulerLoop()
     cores = []
@@ -92,6 +93,8 @@ def start_cores(config: EngineConfig, others: Sequence[str] = ()) -> list[Engine
         cores.append(EngineCore(config, model, info, platform, runner, budget, loop, workers))
         figures = time.monotonic() - started, len(runner.executor.graphs), budget.tree_tokens()
         log.info("Ready in %.1f s, with %d graphs and room for %d tokens.", *figures)
+    if not platform.is_gpu:
+        end_own_openmp_threads()  # From here on, the scheduler's thread runs the kernels.
     return cores
 
 

@@ -88,6 +88,15 @@ def test_the_ceiling_multiplies_every_weight_once(engine):
         assert sum(n * k for n, k in fused) == sum(n * k for n, k in matrices)
 
 
+def test_calls_that_take_turns_alternate_and_only_those_after_the_warm_up_are_timed(monkeypatch):
+    monkeypatch.setattr(timing, "CALLS", 3)
+    monkeypatch.setattr(timing, "SPINNING_SECONDS", 0)
+    seen = []
+    seconds = timing.time_by_turns([seen.append, lambda number: seen.append(-number)], iter(range(1, 9)))
+    assert seen == [1, -1, 2, -2, 3, -3, 4, -4, 5, -5]
+    assert list(map(len, seconds)) == [3, 3]
+
+
 def test_the_int8_ceiling_uses_the_vendors_int8_gemm(engine, monkeypatch):
     results = []
     multiply = torch._int_mm
@@ -118,8 +127,8 @@ def test_a_run_records_its_commit_and_has_every_part(start, tmp_path):
     assert Results.read(tmp_path / "out.json").workloads == results.workloads
     assert (results.commit, results.conditions.platform) == ("abc", "cpu")
     assert [set(row.timings) for row in results.workloads] == [
-        {"engine", "http", "http_outside_engine", "engine_by_turns", "projections", "transformers"},
-        {"engine", "short_beside", "engine_by_turns", "projections", "transformers"},
+        {"engine", "http", "http_outside_engine", "projections", "transformers"},
+        {"engine", "short_beside", "projections", "transformers"},
         {"engine"},
         {"http_repeated"},
     ]
