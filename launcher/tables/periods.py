@@ -24,7 +24,7 @@ def period_text(count: int, frequency: str) -> str:
             last_day = FIRST_SUNDAY + 7 * (count - 1) + WEEKDAYS.index(last_part)
             return f"{last_day - 6}/{last_day}"
         case "B":
-            return str(np.busday_offset("1970-01-01", count))
+            return str(np.busday_offset(np.datetime64("1970-01-01"), count))
         case _ if name in UNITS:
             moment = np.array(count, f"datetime64[{UNITS[name]}]")
             return str(moment).replace("T", " ") + ":00" * (UNITS[name] == "h")
