@@ -1,6 +1,7 @@
 """The engine as the server, the commands and the benchmarks use it: one loaded model, and a request's path."""
 
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ from .loading import Model
 from .media.workers import MediaWorkers
 from .parallel.worker_group import WorkerGroup
 from .request_state import RequestState, Response, raise_first
+from .runner.executor import Executor
 from .runner.memory import MemoryBudget
 from .runner.model_runner import ModelRunner
 from .scheduler.fair_policy import FairPolicy
@@ -66,7 +68,8 @@ class EngineCore:
         self.platform = platform
         self.memory = memory
         self.workers = workers
-        self.executor = runner.executor
+        # Only the scheduler owns the model, so that `close` frees it.
+        self.executor: Executor = weakref.proxy(runner.executor)
         self.weight_bytes = runner.executor.weight_bytes
         self.batch_tokens = config.max_num_batched_tokens
         self.scheduler = Scheduler(runner, FairPolicy(runner.limits, memory.concurrent_rows), loop)

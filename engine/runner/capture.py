@@ -12,14 +12,9 @@ class Capturable:
     """Work that launches the same kernels on the same tensors each time."""
 
     def __init__(self, work: Callable[[], None]) -> None:
-        self.work = work
-        self.graph: torch.cuda.CUDAGraph | None = None
-
-    def launch(self) -> None:
-        if self.graph:
-            self.graph.replay()
-        else:
-            self.work()
+        # Capturing replaces this with the graph's replay. That also ends the reference cycle from the work to its
+        # owner, which would keep a closed engine's weights on the GPU.
+        self.launch = work
 
 
 class GraphCapturer:
@@ -35,12 +30,12 @@ class GraphCapturer:
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):  # A vendor library may have to set itself up for each stream.
             for capturable in capturables:
-                capturable.work()
+                capturable.launch()
         torch.cuda.synchronize()
         if self._group:
             self._group.prepare_for_capture()
         for capturable in capturables:
-            capturable.graph = self._graph_of(capturable.work)
+            capturable.launch = self._graph_of(capturable.launch).replay
 
     def _graph_of(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()

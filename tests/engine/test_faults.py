@@ -1,12 +1,15 @@
 """What callers see when the engine fails or closes with their requests in flight."""
 
 import asyncio
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 from oneread import Engine, RequestError
 from oneread.engine.batching.prefix_cache import PrefixCache
+from oneread.engine.model.linear import Linear
 from oneread.engine.runner.decode_runner import DecodeRunner
 from support import startlux
 from support.media import photo
@@ -39,6 +42,22 @@ def test_closing_answers_a_call_that_has_rounds_to_go(folder, thinker):
         assert call.result(TIMEOUT) == thinker.system_one(**TWO_ROUNDS)
     with pytest.raises(RuntimeError, match="closed"):
         engine.system_one(**TWO_ROUNDS)
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
+def test_closing_frees_the_weights_at_once(folder, platform, monkeypatch, request):
+    """The engine is still referred to, and no garbage is collected."""
+    layers = weakref.WeakSet()
+    make = Linear.__init__
+    monkeypatch.setattr(
+        Linear, "__init__", lambda layer, *given, **named: layers.add(layer) or make(layer, *given, **named)
+    )
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with Engine(folder, platform=platform, max_num_batched_tokens=128, max_thoughts=2, state_cache_gib=0.03) as engine:
+        engine.system_one(**TICKET, images=[photo(64, 64)], think_mode="always", think_budget=4)
+        assert layers
+    assert not layers
 
 
 def test_closing_from_the_event_loop_answers_its_own_calls(folder, thinker):

@@ -80,6 +80,7 @@ def test_a_thought_is_the_same_packed_and_with_the_embedding_on_the_host(data, t
 def test_a_tensor_on_the_host_takes_no_gpu_memory_and_can_be_read():
     table = torch.randn(1000, 512, device="cuda").bfloat16()
     rows = torch.tensor([999, 0, 7], dtype=torch.int32, device="cuda")
+    gc.collect()
     before = torch.cuda.memory_allocated()
     hosted = memory.on_host(table)
     gc.collect()
