@@ -152,7 +152,8 @@ def _use_huge_pages(image: Image.Image) -> None:
     call, but only for modes whose raw form has four bytes to a pixel, as RGB has in Pillow's memory.
     """
     pixels = np.zeros((image.height, image.width, 4), np.uint8)
-    image.im = Image.core.map_buffer(pixels, image.size, "raw", 0, ("RGB", pixels.strides[0], 1))
+    layout = "RGB", pixels.strides[0], 1  # The last says that the top row comes first.
+    image.im = Image.core.map_buffer(pixels, image.size, "raw", 0, layout)  # type: ignore[attr-defined]
 
 
 def _was_closed(image: Image.Image, error: Exception) -> bool:
