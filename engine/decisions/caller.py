@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .errors import Location, RequestError
+from .values import OBJECT
 
 DEFAULT_PRIORITY = 0
 BATCH_PRIORITY = 1  # Unless it says otherwise, a batch yields to single requests.
@@ -22,7 +23,7 @@ def parse_priority(fields: Mapping[str, Any], default: int = DEFAULT_PRIORITY) -
     """Return the priority that a System One body gives, either at its top level or in its `options`."""
     options = fields.get("options")
     at_top = _priority(fields, ())
-    in_options = _priority(options, ("options",)) if isinstance(options, Mapping) else None
+    in_options = _priority(options, ("options",)) if isinstance(options, OBJECT) else None
     if at_top is None:
         return default if in_options is None else in_options
     if in_options not in (None, at_top):

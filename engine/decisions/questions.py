@@ -1,7 +1,7 @@
 """The question types: how each is parsed, and how its probabilities `p` become an answer."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from oneread.ops.tables import MAX_OPTIONS
 
 from .boxes import Calibration, Coverage, locate
 from .errors import QuestionError, malformed
-from .values import as_text
+from .values import OBJECT, as_text
 
 MAX_LEVELS = 10
 TRACK_RATES = (1, 2)
@@ -34,8 +34,8 @@ class Choice:
             if not all(isinstance(key, str) for key in criteria) or len(set(criteria)) < len(criteria):
                 raise malformed("a list of choice criteria must hold option keys, which are distinct strings")
             criteria = dict.fromkeys(criteria)
-        if not isinstance(criteria, Mapping) or not 1 <= len(criteria) <= MAX_OPTIONS:
-            found = f"; this one has {len(criteria)}" if isinstance(criteria, Mapping) else ""
+        if not isinstance(criteria, OBJECT) or not 1 <= len(criteria) <= MAX_OPTIONS:
+            found = f"; this one has {len(criteria)}" if isinstance(criteria, OBJECT) else ""
             raise malformed(f"choice criteria must map 1 to {MAX_OPTIONS} option keys to descriptions{found}")
         if not all(isinstance(key, str) and key for key in criteria):
             raise malformed("choice option keys must be nonempty strings")
@@ -65,7 +65,7 @@ class Noul:
     @classmethod
     def parse(cls, instructions: str, criteria: Any, to_text: ToText) -> "Noul":
         criteria = {} if criteria is None else criteria
-        if not isinstance(criteria, Mapping) or not set(criteria) <= {"false", "true"}:
+        if not isinstance(criteria, OBJECT) or not set(criteria) <= {"false", "true"}:
             raise malformed('noul criteria may only describe "false" and "true"')
         no = to_text(criteria["false"]) if criteria.get("false") else None
         yes = to_text(criteria["true"]) if criteria.get("true") else None
@@ -155,7 +155,7 @@ Question = Selection | Box | Track
 
 
 def parse_question(fields: Any, to_text: ToText, max_levels: int = MAX_LEVELS) -> Question:
-    if not isinstance(fields, Mapping) or fields.get("type") is None:
+    if not isinstance(fields, OBJECT) or fields.get("type") is None:
         raise malformed("a question is an object with a type")
     kind: type[Question]
     match fields["type"]:

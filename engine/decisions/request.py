@@ -12,7 +12,7 @@ from .errors import QuestionError, RequestError, malformed
 from .questions import Box, Question, Score, Selection, ToText, Track, parse_question
 from .signatures import may_be_a_file
 from .unread import refuse_pixel_settings, refuse_unread_media
-from .values import NotText
+from .values import OBJECT, NotText
 
 FIELDS = frozenset(("state", "questions", "images", "videos", "assets", "options", "priority", *CONTROLS))
 OPTIONS = ("long_context", "pad_strips", "max_tokens", "priority", "escalate")
@@ -39,7 +39,7 @@ class Options:
     @classmethod
     def parse(cls, sent: Any) -> "Options":
         sent = {} if sent is None else sent
-        if not isinstance(sent, Mapping):
+        if not isinstance(sent, OBJECT):
             raise RequestError("options must be an object", ("options",))
         refuse_unread_media(sent, OPTIONS, ("options",))
         if sent.get("escalate") is not None:  # A server takes it out before an engine sees the request.
@@ -146,7 +146,7 @@ class Request:
 
 def check_question_count(fields: Mapping[str, Any], limit: int) -> None:
     sent = fields.get("questions")
-    if isinstance(sent, Mapping | list) and len(sent) > limit:
+    if isinstance(sent, (dict, list, Mapping)) and len(sent) > limit:
         raise RequestError(
             f"the request has {len(sent)} questions, over the limit of {limit}", ("questions",), limit=limit
         )
@@ -174,7 +174,7 @@ def _question(name: str, sent: Any, media: Attachments, parser: RequestParser) -
 
 def _is_all_text(question: Any) -> bool:
     """Return whether a question surely holds no file. Most are plain strings, and skip the slower search."""
-    if not isinstance(question, dict | Mapping):
+    if not isinstance(question, OBJECT):
         return True
     for field, value in question.items():
         if value is None or type(value) is str:
@@ -191,7 +191,7 @@ def _extract_from_field(name: str, field: str, value: Any, media: Attachments) -
     """Return one field of a question, with the files in it turned into assets."""
     location = ("questions", name, field)
     if field in ("criteria", "options"):
-        return media.extract_parts(dict(value) if isinstance(value, Mapping) else value, location, keep_keys=True)
+        return media.extract_parts(dict(value) if isinstance(value, OBJECT) else value, location, keep_keys=True)
     return media.extract_parts(value, location) if field in ("instructions", "question") else value
 
 
@@ -203,13 +203,13 @@ def _flag(options: Mapping[str, Any], name: str) -> bool:
 
 
 def _sent_type(question: Any) -> str | None:
-    kind = question.get("type") if isinstance(question, Mapping) else None
+    kind = question.get("type") if isinstance(question, OBJECT) else None
     return kind if isinstance(kind, str) else None
 
 
 def _sent_questions(fields: Mapping[str, Any], limit: int) -> Mapping[str, Any]:
     sent = fields.get("questions")
-    if not isinstance(sent, Mapping) or not sent:
+    if not isinstance(sent, OBJECT) or not sent:
         raise RequestError("questions must map at least one id to a question", ("questions",))
     check_question_count(fields, limit)
     if not all(isinstance(name, str) and name for name in sent):

@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, Final, NoReturn
 
 import jiter
 
@@ -12,6 +13,7 @@ from .errors import RequestError
 MAX_DEPTH = 64  # levels of objects and arrays within one value
 MAX_VALUES = 2**20  # More would be slow to parse, and no request may have that many tokens.
 MAX_CHARACTERS = 2**22  # in all of a request's texts together
+OBJECT: Final = (dict, Mapping)  # For `isinstance`, which is slow to find that a dict is a mapping.
 
 
 class NotText(Exception):

@@ -151,7 +151,7 @@ def too_many_options(question: Selection, codes: Sequence[str]) -> QuestionError
 
 
 def option_lines(question: Selection, codes: Sequence[str]) -> str:
-    return "".join(f"\n{code}: {option}" for code, option in zip(codes, question.options, strict=False))
+    return "".join(map("\n{}: {}".format, codes, question.options))
 
 
 def failed_before_tokenising(

@@ -74,8 +74,8 @@ class D3:
         prompt_limit = request.options.token_limit(self.token_limit)
         prompts = self.prompt.build(request.state, specs, prompt_limit, limits.request_tokens, header)
         temperature = self.settings.temperature_for(len(request.questions))
-        loader = renderer.media_loader
-        videos = loader.sampled(request.media.videos)
+        loader = renderer.media_loader if request.media else None
+        videos = renderer.media_loader.sampled(request.media.videos)
         round_ = round_of({**prompts, **failures}, self.capabilities.attention_mode, limits)
         answer_functions = {name: spec.answer for name, spec in specs.items()}
         return SingleRoundProcessor(round_, answer_functions, temperature, loader, videos)
