@@ -13,7 +13,7 @@ from oneread.platforms import Platform, Quantization, select_platform
 from oneread.platforms.first_start import coarse_row_counts, tune_once
 from oneread.platforms.gemms import Gemms, GemmShape
 from oneread.platforms.tuned_ops import TunedOp
-from oneread.platforms.tuning import GemmTuner, time_attention
+from oneread.platforms.tuning import GemmTuner, compile_for, time_attention
 from oneread.platforms.tuning_ops import time_op
 from oneread.platforms.tuning_table import TuningTable
 
@@ -29,6 +29,7 @@ from .model.vision_config import VisionConfig
 from .tuning_calls import TypicalCalls
 
 DECODE_ROWS = (8, 64)
+SMALL_DECODE_ROWS = 16  # A decode step of a few thoughts is far smaller than any bucket, and suits other GEMM tiles.
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +37,14 @@ log = logging.getLogger(__name__)
 def tune_at_first_start(config: EngineConfig, decoder: DecoderConfig, platform: Platform, packed: bool) -> None:
     """Tune the shapes that no table has. Call it before any weight is loaded, and before the other ranks start."""
     gemms = platform.kernels.linear
-    if config.tune and isinstance(gemms, Gemms):
-        shapes = gemm_shapes(decoder, platform.quantization, config.tensor_parallel_size, packed)
+    if not isinstance(gemms, Gemms):
+        return
+    shapes = gemm_shapes(decoder, platform.quantization, config.tensor_parallel_size, packed)
+    if config.tune:
         # Later starts use this table whatever their flags, so it covers at least the default's batches.
         max_rows = max(config.max_num_batched_tokens, EngineConfig.max_num_batched_tokens)
         tune_once(gemms, platform.device, config.platform_options, shapes, _row_counts(max_rows))
+    gemms.precompile(shapes, _row_counts(config.max_num_batched_tokens))
 
 
 def tune(config: EngineConfig) -> Iterator[TuningTable]:
@@ -64,6 +68,7 @@ def tune(config: EngineConfig) -> Iterator[TuningTable]:
     shapes = gemm_shapes(decoder, platform.quantization, ranks, packed)
     tuners = [GemmTuner(platform, gemms.candidates_for(shape), shape) for shape in shapes]
     table = TuningTable(device=platform.device.table_names[0])
+    compile_for(tuners, row_counts)
     for tuner in tuners:
         tuner.measure(_with_progress(row_counts, str(tuner.shape)))
         table.shapes[str(tuner.shape)] = tuner.times
@@ -71,13 +76,13 @@ def tune(config: EngineConfig) -> Iterator[TuningTable]:
     shard = rank_config(decoder, ranks)
     has_tower = checkpoint.json("config.json").get("vision_config")
     calls = TypicalCalls(shard, checkpoint.parse(VisionConfig, "config.json") if has_tower else None, platform)
-    for op, counts in calls.ops(coarse_row_counts(row_counts), DECODE_ROWS).items():
+    for op, counts in calls.ops(coarse_row_counts(_bucket_rows(max_rows)), DECODE_ROWS).items():
         if isinstance(kernel := getattr(platform.kernels, op), TunedOp):
             table.shapes |= time_op(kernel, chain.from_iterable(map(getattr(calls, op), _with_progress(counts, op))))
             yield table
     for tuner in tuners:
         try:
-            tuner.add_vendor(_with_progress(row_counts, f"{tuner.shape}, vendor"))
+            tuner.add_vendor(_with_progress(_bucket_rows(max_rows), f"{tuner.shape}, vendor"))
         except Exception as error:
             log.warning("The vendor's BLAS could not be timed on %s: %s", tuner.shape, describe_briefly(error))
         table.shapes[str(tuner.shape)] = tuner.times
@@ -126,6 +131,10 @@ def gemm_shapes(
 
 
 def _row_counts(max_rows: int) -> list[int]:
+    return [SMALL_DECODE_ROWS, *_bucket_rows(max_rows)]
+
+
+def _bucket_rows(max_rows: int) -> list[int]:
     return [bucket.rows for bucket in make_buckets(max_rows)]
 
 

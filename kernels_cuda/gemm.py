@@ -1,117 +1,108 @@
-"""Compiles and launches the int8 GEMM in gemm.cu, which gives the same bits as the Triton GEMM."""
+"""Launches the GEMM in gemm.cu, which gives the same bits as the Triton GEMMs."""
 
-from dataclasses import dataclass
-from importlib.resources import files
 from math import ceil
+from types import MappingProxyType
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from oneread.kernels_torch.int8 import FINE
 from oneread.ops.tables import Rows
-from oneread.ops.types import PANEL, Activation, Epilogue, Int8Rows, Int8Weight, Weight
+from oneread.ops.types import PANEL, Activation, Epilogue, Int8Rows, Int8Weight, PackedWeight, Weight
 
-from .compiler import compiled
+from .gemm_source import EPILOGUES, ONE_GROUP, Grouping, Tile, Variant
 from .launch import Kernel, tensor_map
 
-EPILOGUES = ("store", "add", "swiglu")
-STRIP = 16  # The number of output columns must be a multiple of this.
-MAX_SHARED_BYTES = 232_448
-MAX_STAGES = 8
+SQUARE = 16  # The number of output columns must be a multiple of this.
+USUAL_GROUPINGS = MappingProxyType(
+    {
+        "fp8": Grouping(ONE_GROUP, torch.bfloat16),
+        "int4": Grouping(128, torch.bfloat16),
+        "nvfp4": Grouping(16, torch.float8_e4m3fn),
+    }
+)
 
 
-@dataclass(frozen=True)
-class Tile:
-    """The output tile of one thread block, and how two blocks may pair up in a cluster."""
+class Gemm:
+    """The `linear` op with one tile, in one precision. It compiles each variant at first use.
 
-    rows: int
-    columns: int
-    sharers: int = 1  # With 2, the blocks take neighbouring columns, and share their loads of x.
-    split: int = 1  # With 2, the blocks take the same tile, and half of K each.
+    It reads the weight while the previous kernel is still running, so that kernel must not be the one that writes it.
+    """
 
-    @property
-    def name(self) -> str:
-        """The tile's name in tuning tables."""
-        return f"{self.rows}x{self.columns}" + " shared" * (self.sharers > 1) + " split" * (self.split > 1)
-
-    @property
-    def blocks(self) -> int:
-        """The number of 64-row blocks that each warpgroup multiplies."""
-        return 2 if self.rows in (256, 384) else 1
-
-    @property
-    def groups(self) -> int:
-        """The number of warpgroups that multiply."""
-        return self.rows // 64 // self.blocks
-
-    @property
-    def stages(self) -> int:
-        return max(count for count in range(MAX_STAGES + 1) if self.shared_bytes(count) <= MAX_SHARED_BYTES)
-
-    def shared_bytes(self, stages: int) -> int:
-        """Return the shared memory for the stages, each with its two barriers, and for each warpgroup's scales."""
-        return stages * ((self.rows + self.columns) * PANEL + 16) + self.groups * self.columns * 4
-
-
-class Int8Gemm:
-    """The `linear` op with one tile. It compiles a kernel for each epilogue and number of planes at first use."""
-
-    def __init__(self, tile: Tile) -> None:
+    def __init__(self, tile: Tile, precision: str) -> None:
         self.tile = tile
+        self.precision = precision
         self._cluster = tile.sharers * tile.split
         # Each kernel is stored with the number of its clusters that the GPU runs at once.
-        self._kernels: dict[tuple[str, int], tuple[Kernel, int]] = {}
+        self._kernels: dict[Variant, tuple[Kernel, int]] = {}
 
     def __call__(
         self, x: Activation, weight: Weight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor]
     ) -> None:
-        assert isinstance(x, Int8Rows)
-        assert isinstance(weight, Int8Weight)
-        assert bias is None
         tile = self.tile
-        kernel, resident = self._kernel(epilogue, x.planes)
-        tiles = ceil(len(x.values) / tile.rows) * ceil(len(weight) / (tile.sharers * tile.columns))
+        values, x_scales = (x.values, x.scales) if isinstance(x, Int8Rows) else (x, None)
+        variant = Variant(tile, self.precision, epilogue, len(values) // len(x), _grouping(weight))
+        kernel, resident = self._kernel(variant)
+        column_values = bias
+        if isinstance(weight, Int8Weight):
+            assert bias is None
+            column_values = weight.scales
+        panels = _in_panels(values)
+        # Sharers load half of a stage each.
+        height = tile.rows // tile.sharers if variant.panels == 1 else tile.rows
+        tiles = ceil(len(values) / tile.rows) * ceil(len(weight) / (tile.sharers * tile.columns))
         kernel(
             self._cluster * (tiles if tile.split > 1 else min(tiles, resident)),  # A split cluster takes only one tile.
-            tensor_map(x.values, [tile.rows // 2, PANEL]), tensor_map(weight.panels, [1, tile.columns, PANEL]),
-            x.scales, weight.scales, out, rows.count, len(weight), len(weight.panels), out.stride(0),
+            tensor_map(panels, [ceil(variant.panels / tile.sharers), height, PANEL // values.itemsize]),
+            *_weight_maps(weight, variant),
+            x_scales, column_values, weight.global_scales if isinstance(weight, PackedWeight) else None,
+            out, rows.count, len(weight), ceil(len(panels) / variant.panels), out.stride(0),
         )  # fmt: skip
 
     def suits(self, epilogue: str, columns: int, depth: int) -> bool:
-        return epilogue in EPILOGUES and columns % STRIP == 0 and depth >= self.tile.split * PANEL
+        # Each block of a split needs a stage of its own to multiply.
+        least_depth = (self.tile.split - 1) * Variant(self.tile, self.precision, epilogue).channels
+        in_whole_panels = self.precision == "int8" or 2 * depth % PANEL == 0
+        return epilogue in EPILOGUES and columns % SQUARE == 0 and depth > least_depth and in_whole_panels
 
-    def cubin(self, epilogue: str, planes: int = 1) -> bytes:
-        folder = files(__package__)
-        tile = _tile_header(self.tile, epilogue, planes)
-        headers = {"hopper.cuh": (folder / "hopper.cuh").read_text(), "tile.cuh": tile}
-        return compiled((folder / "gemm.cu").read_text(), headers, "sm_90a")
+    def precompile(self, epilogue: str, planes: int = 1) -> bytes:
+        """Compile a variant before its first use. Packed weights are taken to have their usual groups."""
+        return Variant(self.tile, self.precision, epilogue, planes, USUAL_GROUPINGS.get(self.precision)).cubin()
 
-    def _kernel(self, epilogue: str, planes: int) -> tuple[Kernel, int]:
-        variant = (epilogue, planes)
+    def _kernel(self, variant: Variant) -> tuple[Kernel, int]:
         if variant not in self._kernels:
             threads = 128 * (self.tile.groups + 1)
-            shared_bytes = self.tile.shared_bytes(self.tile.stages)
-            kernel = Kernel(self.cubin(*variant), "int8_gemm", threads, shared_bytes, self._cluster, overlap=True)
+            shared_bytes = variant.shared_bytes(variant.stages)
+            kernel = Kernel(variant.cubin(), "hopper_gemm", threads, shared_bytes, self._cluster, overlap=True)
             self._kernels[variant] = kernel, kernel.resident_clusters(self._cluster)
         return self._kernels[variant]
 
 
-def _tile_header(tile: Tile, epilogue: str, planes: int) -> str:
-    """Return the text of tile.cuh. It is generated because a wgmma instruction names each of its accumulators."""
-    names = ("groups", "blocks", "columns", "stages", "sharers", "split")
-    count = tile.columns // 2
-    operands = ", ".join(f"%{index}" for index in range(count))
-    sums = ", ".join(f'"+r"(sums[{index}])' for index in range(count))
-    return f"""
-        enum Epilogue {{ {", ".join(EPILOGUES).upper()} }};
-        constexpr Epilogue EPILOGUE = {epilogue.upper()};
-        constexpr int {", ".join(f"{name.upper()} = {getattr(tile, name)}" for name in names)};
-        constexpr int SHARED_BYTES = {tile.shared_bytes(tile.stages)}, PLANES = {planes}, FINE = {FINE};
+def _grouping(weight: Weight) -> Grouping | None:
+    if not isinstance(weight, PackedWeight):
+        return None
+    size = ONE_GROUP if weight.group_size >= weight.channels else weight.group_size
+    return Grouping(size, weight.scale_dtype, weight.zero_points is not None)
 
-        INLINE void multiply(int (&sums)[{count}], u64 x, u64 weight, int adding) {{
-            asm volatile(
-                "{{ .reg .pred adding; setp.ne.b32 adding, %{count + 2}, 0;"
-                "wgmma.mma_async.sync.aligned.m64n{tile.columns}k32.s32.s8.s8"
-                " {{{operands}}}, %{count}, %{count + 1}, adding; }}"
-                : {sums} : "l"(x), "l"(weight), "r"(adding));
-        }}
-    """
+
+def _in_panels(matrix: Tensor) -> Tensor:
+    """View a matrix as [panels, rows, 128 bytes]. An int8 row's last panel may run into its padding, and meet zeros."""
+    width = PANEL // matrix.itemsize
+    return matrix.as_strided((ceil(matrix.shape[1] / width), len(matrix), width), (width, matrix.stride(0), 1))
+
+
+def _weight_maps(weight: Weight, variant: Variant) -> list[Any]:
+    """Return the descriptors of the codes, the scales and the zero points. The first stands in for any absent."""
+    columns = variant.tile.columns
+    if not isinstance(weight, PackedWeight):
+        panels = weight.panels if isinstance(weight, Int8Weight) else weight
+        assert isinstance(panels, Tensor)
+        panels = panels if panels.dim() == 3 else _in_panels(panels)
+        return [tensor_map(panels, [variant.panels, columns, panels.shape[2]])] * 3
+    assert variant.grouping
+    scale_words, zero_point_words = variant.grouping.words(variant.channels)
+    codes = tensor_map(weight.codes, [variant.channels // PANEL, columns, weight.codes.shape[2]])
+    scales = tensor_map(weight.scales[None], [1, scale_words, columns])
+    if weight.zero_points is None:
+        return [codes, scales, codes]
+    return [codes, scales, tensor_map(weight.zero_points[None], [1, zero_point_words, columns])]

@@ -54,29 +54,33 @@ struct Barrier {
     }
 };
 
-// TMA copies a box of a tensor into shared memory, with zeros past the tensor's edges.
-INLINE void load_box(void* target, const TensorMap& map, int inner, int outer, Barrier& done) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3}], [%4];"
-                 :: "r"(shared_address(target)), "l"(&map), "r"(inner), "r"(outer), "r"(shared_address(&done))
-                 : "memory");
+// Fetches a descriptor ahead of its first copy.
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
+
+// TMA copies a box of a tensor of three dimensions into shared memory, with zeros past the tensor's edges. The corner's
+// x is the innermost coordinate.
+INLINE void load_box(void* target, const TensorMap& map, int3 corner, Barrier& done) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4}], [%5];"
+                 :: "r"(shared_address(target)), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z),
+                    "r"(shared_address(&done)) : "memory");
 }
 
 // One read from global memory fills the same target in both blocks of a cluster.
-INLINE void load_box_multicast(void* target, const TensorMap& map, int inner, int outer, Barrier& done) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%2, %3}], [%4], %5;"
-                 :: "r"(shared_address(target)), "l"(&map), "r"(inner), "r"(outer), "r"(shared_address(&done)),
-                    "h"((unsigned short)0b11) : "memory");
+INLINE void load_box_multicast(void* target, const TensorMap& map, int3 corner, Barrier& done) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 :: "r"(shared_address(target)), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z),
+                    "r"(shared_address(&done)), "h"((unsigned short)0b11) : "memory");
 }
 
 // Loads a box of data that is not wanted again soon, and so should be the first to leave L2.
-INLINE void stream_box(void* target, const TensorMap& map, int middle, int outer, Barrier& done) {
+INLINE void stream_box(void* target, const TensorMap& map, int3 corner, Barrier& done) {
     asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
                  "  cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  "  [%0], [%1, {%2, %3, %4}], [%5], policy; }"
-                 :: "r"(shared_address(target)), "l"(&map), "r"(0), "r"(middle), "r"(outer), "r"(shared_address(&done))
-                 : "memory");
+                 :: "r"(shared_address(target)), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z),
+                    "r"(shared_address(&done)) : "memory");
 }
 
 // Describes an operand to wgmma. Its rows are 128 bytes, swizzled as TMA writes them, and each group of eight rows lies
@@ -93,6 +97,33 @@ template <int PENDING> INLINE void wgmma_wait() {
 
 // Keeps the compiler from reading a sum before this point. It does not know that wgmma is asynchronous.
 INLINE void pin(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
+INLINE void pin(float& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
+
+// A warp's 16 by 16 matrix of 16-bit values, as wgmma takes its first operand from registers.
+struct Fragment { u32 pairs[4]; };
+
+// Lane i gives the address of the left half of row i, and lane 16 + i that of the right half.
+INLINE Fragment load_fragment(const void* half_row) {
+    Fragment matrix;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(matrix.pairs[0]), "=r"(matrix.pairs[1]), "=r"(matrix.pairs[2]), "=r"(matrix.pairs[3])
+                 : "r"(shared_address(half_row)));
+    return matrix;
+}
+
+// One warp adds the product of a bf16 [16, 16] and a bf16 [16, 8] to its fp32 sums, of which each thread has four.
+INLINE void multiply_in_warp(float* sums, const Fragment& left, const u32* right) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
+        " {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(left.pairs[0]), "r"(left.pairs[1]), "r"(left.pairs[2]), "r"(left.pairs[3]), "r"(right[0]), "r"(right[1]));
+}
+
+// Transposes a warp's 8 by 8 matrix of 16-bit values. Each thread has two neighbours in a row.
+INLINE u32 transposed(u32 pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
 
 INLINE u32 two_bf16(float first, float second) {
     u32 both;

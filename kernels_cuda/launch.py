@@ -64,18 +64,19 @@ class Kernel:
 
 
 def tensor_map(tensor: Tensor, box: Sequence[int]) -> Any:
-    """Return a TMA descriptor that cuts boxes from an int8 tensor, and swizzles their 128-byte rows for wgmma."""
+    """Return a TMA descriptor that cuts boxes from a tensor. Their rows are swizzled if they have 64 or 128 bytes."""
+    swizzle = {64: "64B", 128: "128B"}.get(box[-1] * tensor.itemsize, "NONE")
     return checked(
         driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tensor.itemsize}"),
             tensor.dim(),
             tensor.data_ptr(),
             [driver.cuuint64_t(size) for size in reversed(tensor.shape)],
-            [driver.cuuint64_t(stride) for stride in reversed(tensor.stride()[:-1])],
+            [driver.cuuint64_t(stride * tensor.itemsize) for stride in reversed(tensor.stride()[:-1])],
             [driver.cuuint32_t(size) for size in reversed(box)],
             [driver.cuuint32_t(1)] * tensor.dim(),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

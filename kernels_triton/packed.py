@@ -4,6 +4,7 @@ A small batch is bound by reading the weights, so they are decoded in registers.
 once for every row tile, so it decodes them into scratch memory first.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,10 +14,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from oneread.kernels_torch.packed import SYMMETRIC_ZERO
+from oneread.ops.interface import Gemm
 from oneread.ops.tables import Rows
 from oneread.ops.types import PANEL, Activation, Epilogue, PackedWeight, Weight
 
-from . import linear as plain
 from .linear import _finish, _tile_position
 from .overlap import wait_for_previous_kernel
 from .tiles import GemmTiles, Tiles
@@ -31,13 +32,16 @@ DECODE_OUTPUTS = 64  # A program of `_decode` takes one panel of this many outpu
 STRIPE_ALIGNMENT = 256  # A stripe of the scratch ends with a tile, whichever tile is chosen.
 SCRATCH_PADDING = 64  # With this many more elements, the scratch's rows do not all fall on one memory channel.
 
+# This chooses a bf16 GEMM by its epilogue, rows, columns and depth.
+Bf16Gemm = Callable[[Epilogue, int, int, int], Gemm]
+
 
 def linear(
     x: Activation, weight: Weight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor],
-    *, tiles: Tiles,
+    *, tiles: Tiles, bf16_gemm: Bf16Gemm,
 ) -> None:  # fmt: skip
     if len(x) > tiles.scratch_rows:
-        linear_in_scratch(x, weight, bias, out, epilogue, rows, tiles=tiles)
+        linear_in_scratch(x, weight, bias, out, epilogue, rows, tiles=tiles, bf16_gemm=bf16_gemm)
     else:
         linear_in_registers(x, weight, bias, out, epilogue, rows, tiles=tiles.packed_gemm)
 
@@ -59,7 +63,7 @@ def linear_in_registers(
 
 def linear_in_scratch(
     x: Activation, weight: Weight, bias: Tensor | None, out: Tensor, epilogue: Epilogue, rows: Rows[Tensor],
-    *, tiles: Tiles,
+    *, tiles: Tiles, bf16_gemm: Bf16Gemm,
 ) -> None:  # fmt: skip
     """Decode the weight, in even stripes of outputs if it exceeds `scratch_bytes`, and run the bf16 GEMM on each."""
     assert isinstance(weight, PackedWeight)
@@ -67,14 +71,17 @@ def linear_in_scratch(
     stripes = triton.cdiv(2 * outputs * channels, weight.scratch_bytes)
     width = min(outputs, triton.cdiv(outputs, stripes * STRIPE_ALIGNMENT) * STRIPE_ALIGNMENT)
     scratch = out.new_empty(width, channels + SCRATCH_PADDING, dtype=torch.bfloat16)[:, :channels]
+    gemm = bf16_gemm(epilogue, len(x), outputs, channels)
+    per_column = 2 if epilogue == "swiglu" else 1
     for begin in range(0, outputs, width):
         stripe = weight[begin : begin + width]
         _decode[triton.cdiv(len(stripe), DECODE_OUTPUTS), triton.cdiv(channels, PANEL)](
             scratch, scratch.stride(0), **_operands(stripe), BN=DECODE_OUTPUTS, **tiles.rowwise.options
         )
-        target = out[:, begin // 2 if epilogue == "swiglu" else begin :]
-        stripe_bias = None if bias is None else bias[begin:]
-        plain.linear(x, scratch[: len(stripe)], stripe_bias, target, epilogue, rows, tiles=tiles.gemm)
+        if tiles.rowwise.overlap:
+            _finish_decoding[(1,)](**tiles.rowwise.options)
+        target = out[:, begin // per_column : (begin + width) // per_column]
+        gemm(x, scratch[: len(stripe)], None if bias is None else bias[begin : begin + width], target, epilogue, rows)
 
 
 def _operands(weight: PackedWeight) -> dict[str, Any]:
@@ -165,6 +172,12 @@ def _decode(
                 offset, FORMAT, SCALE, GROUP,
             )  # fmt: skip
             tl.store(matrix + offset, weights, outputs < N)
+
+
+@triton.jit
+def _finish_decoding(OVERLAP: tl.constexpr):
+    """A GEMM may read its weights before the previous kernel ends. So this empty one comes between it and `_decode`."""
+    wait_for_previous_kernel(OVERLAP)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The platform for NVIDIA GPUs from Ampere on: how to find one, and its tiles and hand-written GEMMs."""
+"""The platform for NVIDIA GPUs from Ampere on: how to find one, and its tiles."""
 
 import math
 from dataclasses import replace
@@ -20,8 +20,8 @@ from oneread.kernels_triton.tiles import (
 )
 from oneread.ops.types import PANEL
 
+from .cuda_gemms import hopper_gemms
 from .device import Device, NativeKernels
-from .gemms import Candidate
 
 DRIVER_FILE = "/dev/nvidiactl"
 # These are major compute capabilities.
@@ -29,6 +29,10 @@ AMPERE = 8
 HOPPER = 9
 DATA_CENTRE_BLACKWELL = (10, 11)  # The GeForce and RTX PRO ones are 12, and multiply as Ada does.
 A100 = (8, 0)
+
+# Tables ship for these GPUs. Their choices fill whole waves, so they suit any Hopper with as many SMs, and no other.
+TUNED_HOPPERS = ("NVIDIA H200", "NVIDIA H100 80GB HBM3")
+TUNED_PROCESSORS = 132
 
 # A block may take this much shared memory on any supported GPU, and the second on an A100 or a data-centre Blackwell.
 SHARED_BYTES = 99 * 1024
@@ -58,38 +62,12 @@ def find() -> Device:
             gpu.name,
             torch_device,
             hopper_tiles(gpu.multi_processor_count),
-            native=NativeKernels("cuda", hopper_gemms),
+            native=NativeKernels("cuda", partial(hopper_gemms, gpu.multi_processor_count)),
             processors=gpu.multi_processor_count,
+            relatives=TUNED_HOPPERS if gpu.multi_processor_count == TUNED_PROCESSORS else (),
         )
     tiles = other_tiles(gpu.major, gpu.minor, gpu.multi_processor_count) if gpu.major >= AMPERE else None
     return Device("cuda", gpu.name, torch_device, tiles, processors=gpu.multi_processor_count)
-
-
-def hopper_gemms() -> list[Candidate]:
-    """Return a candidate for each tile of the CUDA int8 GEMM."""
-    try:
-        from oneread.kernels_cuda import compiler
-        from oneread.kernels_cuda.gemm import Int8Gemm, Tile
-
-        compiler.version()
-    except (ImportError, RuntimeError) as error:
-        raise StartupError(
-            f"the CUDA kernels need NVRTC, which does not load ({error}). Install oneread[cuda]."
-        ) from error
-    # There are many widths, because filling a whole number of waves matters more than a tile's size.
-    tiles = [
-        *(Tile(rows, columns) for rows, columns in ((64, 96), (64, 128), (128, 128), (256, 128))),
-        *(Tile(128, columns, sharers=2) for columns in (128, 144, 256)),
-        *(Tile(192, columns, sharers=2) for columns in (112, 128, 144, 160)),
-        *(Tile(256, columns, sharers=2) for columns in (80, 112, 128, 144, 160, 176, 192)),
-        Tile(384, 128, sharers=2),
-        *(Tile(rows, 80, split=2) for rows in (64, 128, 192, 256)),
-        *(Tile(rows, 160, split=2) for rows in (192, 256)),
-    ]
-    return [
-        Candidate("cuda", tile.name, "int8", gemm, gemm.suits, gemm.cubin, _max_rows(tile.rows, tile.columns))
-        for tile, gemm in zip(tiles, map(Int8Gemm, tiles), strict=True)
-    ]
 
 
 def _max_rows(rows: int, columns: int) -> float:

@@ -34,10 +34,11 @@ class Device:
     native: NativeKernels | None = None
     processors: int = 1  # A GPU's SMs or CUs
     hardware: str | None = None  # This identifies the GPU where its name may not, as in "gfx942, 304 CUs".
+    relatives: tuple[str, ...] = ()  # The tuning tables of these similar GPUs serve the shapes that its own lacks.
     # The tests cannot run a whole model on this kind of device, so even `Engine` runs the start-up check.
     is_untested: bool = False
 
     @property
     def table_names(self) -> tuple[str, ...]:
         """The names under which tuning tables are looked for. New ones are stored under the first."""
-        return (self.hardware, self.name) if self.hardware else (self.name,)
+        return tuple(dict.fromkeys(name for name in (self.hardware, self.name, *self.relatives) if name))

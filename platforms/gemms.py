@@ -1,7 +1,8 @@
 """The GEMM implementations that a GPU can run, and the choice among them by shape and number of rows."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -45,13 +46,25 @@ class Candidate:
     precision: str
     run: Gemm
     suits: Callable[[Epilogue, int, int], bool] = lambda epilogue, columns, depth: True
-    precompile: Callable[[Epilogue], object] = lambda epilogue: None  # Any thread may call this.
+    precompile: Callable[[Epilogue, int], object] = lambda epilogue, planes: None  # Any thread may call this.
     max_rows: float = math.inf  # Tuning tries it on batches of up to this many rows.
+    # This takes the rows, columns and depth. Of the candidates that have an estimate, tuning tries only the lowest few.
+    estimate: Callable[[int, int, int], float] | None = None
 
     @property
     def name(self) -> str:
         """The candidate's name in tuning tables."""
         return f"{self.source} {self.tile}"
+
+
+def precompile(uses: Iterable[tuple[Candidate, Epilogue, int]]) -> None:
+    """Compile each candidate for an epilogue and a number of planes, side by side.
+
+    A failure here is met again, and reported, when that candidate runs.
+    """
+    with ThreadPoolExecutor() as compilers:
+        for build, epilogue, planes in {(gemm.precompile, epilogue, planes) for gemm, epilogue, planes in uses}:
+            compilers.submit(build, epilogue, planes)
 
 
 class Gemms:
@@ -85,6 +98,16 @@ class Gemms:
             self._note_if_stale(shape, rows, named)
             self._chosen[shape, rows] = named[self.table.fastest(str(shape), rows, named) or next(iter(named))]
         return self._chosen[shape, rows]
+
+    def precompile(self, shapes: Iterable[GemmShape], row_counts: Sequence[int]) -> None:
+        """Compile the choices for these shapes side by side. Otherwise each is compiled at its first use."""
+        chosen = ((shape, self.table.times(str(shape), rows)) for shape in shapes for rows in row_counts)
+        precompile(
+            (candidate, shape.epilogue, 1)
+            for shape, times in chosen
+            for candidate in self.candidates
+            if candidate.name in times and candidate.precision == shape.precision
+        )
 
     def is_tuned(self, precision: str) -> bool:
         """Whether the table knows any shape of that precision that has run so far, and none of them is stale."""

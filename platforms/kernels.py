@@ -8,11 +8,11 @@ from oneread.errors import StartupError
 from oneread.kernels_cpu.instruction_sets import InstructionSet
 from oneread.kernels_torch import attention, conv, delta_rule, experts, int8, linear, norm, pages, readout, rope, sample
 from oneread.kernels_triton.tiles import Tiles
-from oneread.ops.interface import Kernels, from_source
-from oneread.ops.types import CODE_BITS
+from oneread.ops.interface import Gemm, Kernels, from_source
+from oneread.ops.types import CODE_BITS, Epilogue
 
 from .expert_gemms import ExpertGemms
-from .gemms import IN_SCRATCH, Candidate, Gemms
+from .gemms import IN_SCRATCH, Candidate, Gemms, GemmShape
 from .tuned_ops import with_alternatives
 from .tuning_table import TuningTable
 
@@ -102,9 +102,13 @@ def triton_kernels(tiles: Tiles, more_gemms: Sequence[Candidate] = (), table: Tu
         for tile in choices.candidates:
             alone = partial(linear.linear, tiles=replace(choices, candidates=(tile,)))
             gemms.append(Candidate("triton", tile.name, precision, alone, max_rows=tile.max_rows))
+
+    def bf16_gemm(epilogue: Epilogue, rows: int, columns: int, depth: int) -> Gemm:
+        return tuned_linear.choose(GemmShape("bf16", epilogue, columns, depth), rows).run
+
     for precision in CODE_BITS:
-        gemms.append(Candidate("triton", "by estimate", precision, partial(packed.linear, tiles=tiles)))
-        gemms.append(Candidate("triton", IN_SCRATCH, precision, partial(packed.linear_in_scratch, tiles=tiles)))
+        for name, gemm in (("by estimate", packed.linear), (IN_SCRATCH, packed.linear_in_scratch)):
+            gemms.append(Candidate("triton", name, precision, partial(gemm, tiles=tiles, bf16_gemm=bf16_gemm)))
         for tile in tiles.packed_gemm.candidates:
             alone = partial(packed.linear_in_registers, tiles=replace(tiles.packed_gemm, candidates=(tile,)))
             gemms.append(Candidate("triton", tile.name, precision, alone, max_rows=tile.max_rows))
@@ -112,8 +116,9 @@ def triton_kernels(tiles: Tiles, more_gemms: Sequence[Candidate] = (), table: Tu
         "triton", delta_rule.delta_rule, solve=tiles.solve, scan=tiles.scan, short_leaf=tiles.short_leaf
     )
     table = table or TuningTable(device="")
+    tuned_linear = Gemms([*gemms, *more_gemms], table)
     kernels = Kernels(
-        linear=Gemms([*gemms, *more_gemms], table),
+        linear=tuned_linear,
         add_sums=from_source("triton", sums.add_sums, launch=tiles.rowwise),
         layer_norm=from_source("triton", norm.layer_norm, launch=tiles.rowwise),
         rms_norm=from_source("triton", norm.rms_norm, launch=tiles.rowwise),

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -17,14 +16,19 @@ from oneread.ops.tables import CHUNK, NONE, Chunk, Rows, Span
 from oneread.ops.types import CODE_BITS, Activation, Int8Rows, Int8Weight, KVCache, PackedFormat, Weight
 
 from . import vendor
-from .gemms import Candidate, GemmShape
+from .gemms import Candidate, GemmShape, precompile
 from .platform import Platform
 from .tuning_table import Times, TimesByRows
 
 ROTATED_BYTES = 512 * 2**20  # Launches cycle through this many bytes of weights, so that no cache holds them.
 MAX_COPIES = 8
+# A timed graph has enough launches for about this many multiplications, which take an H200 half a millisecond.
+TIMED_PRODUCTS = 2**37
+# Of the candidates with an estimate, at most this many are tried, and none with this many times the lowest estimate.
+PROMISING = 6
+HOPELESS = 1.3
 FINALISTS = 3  # This many of each source's fastest candidates are timed again.
-FINAL_ROUNDS = 5
+FINAL_ROUNDS = 3
 DECODE_ROWS = 256  # An int8 GEMM of up to this many rows is also checked as a decode step runs it, with two planes.
 ATTENTION_KEYS = 32_768
 
@@ -76,15 +80,23 @@ class GemmTuner:
         self._reference = next(candidate for candidate in candidates if candidate.source == "triton")
         self._candidates = {candidate.name: candidate for candidate in candidates if candidate.source != "vendor"}
 
+    def worth_timing(self, count: int) -> list[Candidate]:
+        """Return the candidates that could be the fastest of their source at this many rows."""
+        eligible = [gemm for gemm in self._candidates.values() if count <= gemm.max_rows]
+        size = (_live_rows(count), self.shape.columns, self.shape.depth)
+        estimates = {gemm.name: gemm.estimate(*size) for gemm in eligible if gemm.estimate}
+        lowest = sorted(estimates, key=estimates.__getitem__)[:PROMISING]
+        promising = [name for name in lowest if estimates[name] < HOPELESS * estimates[lowest[0]]]
+        return [gemm for gemm in eligible if gemm.name in promising or not gemm.estimate]
+
     def measure(self, row_counts: Iterable[int]) -> None:
-        """Add these row counts to `times`. No vendor kernel is timed."""
-        with ThreadPoolExecutor() as compilers:  # A failure here is met again, and reported, when the candidate runs.
-            for candidate in self._candidates.values():
-                compilers.submit(candidate.precompile, self.shape.epilogue)
+        """Add these row counts to `times`. No vendor kernel is timed. Call `compile_for` first, to save time."""
         weights = self._weights()
         for count in row_counts:
             self.times[count] = self._fastest(count, weights)
-            torch.cuda.empty_cache()  # Each graph leaves a pool behind, which torch cannot free during a capture.
+            if self.shape.precision in CODE_BITS:
+                torch.cuda.empty_cache()  # A graph leaves its scratch behind, which torch cannot free during a capture.
+        torch.cuda.empty_cache()
 
     def add_vendor(self, row_counts: Iterable[int]) -> None:
         """Time the vendor's BLAS at row counts that have been measured. Ours are timed again, at the same clocks."""
@@ -105,13 +117,11 @@ class GemmTuner:
 
     def _fastest(self, count: int, weights: Sequence[Weight]) -> Times:
         batch = self._batch(count)
-        eligible = [name for name, candidate in self._candidates.items() if count <= candidate.max_rows]
-        agreeing = self._agreeing(eligible, batch, weights[0])
+        agreeing = self._agreeing([gemm.name for gemm in self.worth_timing(count)], batch, weights[0])
         times = fastest_of_each_source(
             {name: self._launches(self._candidates[name], batch, weights) for name in agreeing}
         )
-        # Two planes take a kernel of their own, so only the winners are worth compiling for this check.
-        if self.shape.precision == "int8" and count <= DECODE_ROWS:
+        if _may_decode_in_planes(self.shape, count):  # Two planes take a kernel of their own.
             decode_step = self._batch(count // 2, planes=2)
             if self._agreeing(times, decode_step, weights[0]) != list(times):
                 return self._fastest(count, weights)
@@ -150,8 +160,9 @@ class GemmTuner:
         self._on_drop(dropped)
 
     def _launches(self, candidate: Candidate, batch: _Batch, weights: Sequence[Weight]) -> Launches:
-        epilogue = self.shape.epilogue
-        return [partial(candidate.run, batch.x, weight, None, batch.out, epilogue, batch.rows) for weight in weights]
+        _, epilogue, columns, depth = self.shape
+        enough = weights[: max(2, TIMED_PRODUCTS // (len(batch.x) * columns * depth))]
+        return [partial(candidate.run, batch.x, weight, None, batch.out, epilogue, batch.rows) for weight in enough]
 
     def _weights(self) -> list[Weight]:
         precision, _, columns, depth = self.shape
@@ -174,13 +185,24 @@ class GemmTuner:
 
     def _batch(self, count: int, planes: int = 1) -> _Batch:
         precision, epilogue, columns, depth = self.shape
-        rows = replace(_rows(self.platform, count), planes=planes)
+        rows = replace(_rows(self.platform, _live_rows(count)), planes=planes)
         source = _random(self.platform, count, depth)
         x = self.platform.kernels.quantise(source, rows) if precision == "int8" else source
         if epilogue == "partial":
             return _Batch(x, rows, source.new_ones(count * planes, columns, dtype=torch.int32))
         out = _random(self.platform, count, columns // 2 if epilogue == "swiglu" else columns)
         return _Batch(x, rows, out.float() if epilogue == "add" else out)
+
+
+def compile_for(tuners: Iterable[GemmTuner], row_counts: Sequence[int]) -> None:
+    """Compile, side by side, all that these tuners will time."""
+    precompile(
+        (gemm, tuner.shape.epilogue, planes)
+        for tuner in tuners
+        for count in row_counts
+        for planes in ((1, 2) if _may_decode_in_planes(tuner.shape, count) else (1,))
+        for gemm in tuner.worth_timing(count)
+    )
 
 
 def time_attention(platform: Platform, heads: int, kv_heads: int, dim: int, count: int) -> tuple[str, Times]:
@@ -242,6 +264,15 @@ def _microseconds(work: Callable[[], object]) -> float:
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) * 1e3
+
+
+def _may_decode_in_planes(shape: GemmShape, count: int) -> bool:
+    return shape.precision == "int8" and count <= DECODE_ROWS
+
+
+def _live_rows(count: int) -> int:
+    """A batch is half a chunk short of its bucket on average, and some tiles then have less to do."""
+    return count - CHUNK // 2 if count > CHUNK else count
 
 
 def _random(platform: Platform, *shape: int) -> Tensor:

@@ -13,7 +13,7 @@ from oneread.errors import describe_briefly
 from . import select_platform
 from .first_start import Job
 from .gemms import Gemms
-from .tuning import GemmTuner
+from .tuning import GemmTuner, compile_for
 
 
 def main(connection: Connection) -> None:
@@ -34,6 +34,7 @@ def _run(job: Job, connection: Connection) -> None:
     assert isinstance(gemms, Gemms)
     tuners = {shape: GemmTuner(platform, gemms.candidates_for(shape), shape, connection.send) for shape, _ in job.steps}
     for shape, row_counts in job.steps:
+        compile_for([tuners[shape]], row_counts)
         tuners[shape].measure(row_counts)
         connection.send(tuners[shape].times)
 

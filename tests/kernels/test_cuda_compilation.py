@@ -13,20 +13,35 @@ from oneread.platforms import cuda
 compiler = pytest.importorskip("oneread.kernels_cuda.compiler")
 
 
-@pytest.mark.nvidia_compile
-def test_every_tile_compiles_to_wgmma_and_tma_with_the_registers_that_it_hands_over(tmp_path):
+# These cover each kind of tile in each precision, and those that are shortest of registers.
+SAMPLE = {
+    "int8": ("16x80 split", "64x96", "192x160 split", "256x192 shared", "384x128 shared", "192x192 swapped shared"),
+    "bf16": ("16x16", "128x48", "128x256 shared", "128x128 swapped"),
+    "int4": ("16x192 mma", "192x192 swapped"),
+    "fp8": ("64x128 swapped",),
+    "nvfp4": ("16x64 mma",),
+}
+
+
+@pytest.mark.parametrize(
+    "every", [pytest.param(False, marks=pytest.mark.nvidia_compile), pytest.param(True, marks=pytest.mark.matrix)]
+)
+def test_tiles_compile_to_overlapped_products_with_the_registers_that_they_hand_over(tmp_path, every):
     tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
     cubin = tmp_path / "kernel.cubin"
-    for index, candidate in enumerate(cuda.hopper_gemms()):
-        cubin.write_bytes(candidate.precompile(("store", "add", "swiglu")[index % 3]))
-        usage = subprocess.run([tool, "-res-usage", cubin], capture_output=True, text=True, check=True).stdout
-        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    candidates = [gemm for gemm in cuda.hopper_gemms(132) if every or gemm.tile in SAMPLE[gemm.precision]]
+    assert len(candidates) >= sum(map(len, SAMPLE.values()))
+    for index, candidate in enumerate(candidates):
+        cubin.write_bytes(candidate.precompile(("store", "add", "swiglu")[index % 3], 1))
+        dump = subprocess.run([tool, "-res-usage", "-sass", cubin], capture_output=True, text=True, check=True).stdout
+        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump).groups())
         # If the kernel had fewer registers than it expects, a warpgroup would wait for ever for the loader's.
-        groups = candidate.run.tile.groups
-        assert groups == 1 or registers == 65536 // (128 * (groups + 1)) // 8 * 8, candidate.name
+        tile = candidate.run.tile
+        assert tile.groups == 1 or registers == 65536 // (128 * (tile.groups + 1)) // 8 * 8, candidate.name
         assert stack <= 16, candidate.name
-    code = subprocess.run([tool, "-sass", cubin], capture_output=True, text=True, check=True).stdout
-    assert {"IGMMA", "UTMALDG"} <= set(re.findall(r"[A-Z]{5,}", code))
+        assert "UTMALDG" in dump
+        # Where the compiler cannot let wgmmas overlap, it waits for each one, and never leaves a group pending.
+        assert ("HMMA" if tile.by_warp else "gsb0, 0x1") in dump, candidate.name
 
 
 def test_a_cubin_is_cached_by_its_source_and_a_fault_is_reported(monkeypatch, tmp_path):

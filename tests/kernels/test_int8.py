@@ -8,6 +8,7 @@ import torch
 from oneread.kernels_torch import int8
 from oneread.kernels_torch.linear import linear
 from oneread.platforms import select_platform
+from oneread.platforms.gemms import precompile
 from support.tensors import DEVICE, activation, assert_rows_close, product, random
 from support.trees import segment, tables
 
@@ -98,6 +99,7 @@ def test_every_candidate_of_this_gpu_gives_the_same_bits(epilogue, rows, columns
     x, weight = operands(micro_batch, columns, depth)
     gemms = select_platform("auto", "auto", "auto").kernels.linear
     first, *others = (gemm for gemm in gemms.candidates if gemm.precision == "int8")
+    precompile((gemm, epilogue, 1) for gemm in others)
     expected = product(first.run, x, weight, epilogue, micro_batch.rows)
     assert_rows_close(expected, product(linear, x, weight, epilogue, micro_batch.rows), micro_batch.rows)
     assert [

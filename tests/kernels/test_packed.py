@@ -1,6 +1,7 @@
 """The packed GEMMs decode exactly what loading decodes, and give the bits of the bf16 GEMM."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ import torch
 from oneread.engine.checks.packed_gemms import check_packed_gemms
 from oneread.kernels_torch.packed import decode, select_channels
 from oneread.kernels_triton import packed
-from oneread.platforms import select_platform
-from oneread.platforms.gemms import GemmShape
+from oneread.platforms import cuda, select_platform
+from oneread.platforms.gemms import IN_SCRATCH, Candidate, GemmShape
+from oneread.platforms.kernels import triton_kernels
+from oneread.platforms.tuning_table import TuningTable
 from support.packed import packed_weight
 from support.tensors import DEVICE, activation, assert_rows_close, product, random
 from support.trees import segment, tables
@@ -80,25 +83,33 @@ def test_every_candidate_gives_those_bits(tiles, kernels, case):
 
 
 @pytest.mark.parametrize("case", cases(quick=["nvfp4"]))
-def test_a_large_batch_decodes_in_stripes_that_fit_the_scratch(tiles, kernels, monkeypatch, case):
+def test_a_large_batch_decodes_in_stripes_that_fit_the_scratch(tiles, kernels, case):
     arguments, epilogue = CASES[case]
     batch = ragged_batch()
     weight = replace(packed_weight(336, 192, *arguments), scratch_bytes=256 * 192 * 2)
     stripes = []
-    linear = packed.plain.linear
 
-    def recording(x, stripe, *rest, **launch):
+    def recording(x, stripe, *rest):
         stripes.append(stripe.clone())
-        linear(x, stripe, *rest, **launch)
+        kernels.linear(x, stripe, *rest)
 
-    def gemm(*operands):
-        with monkeypatch.context() as patch:
-            patch.setattr(packed.plain, "linear", recording)
-            packed.linear(*operands, tiles=replace(tiles, scratch_rows=64))
-
+    gemm = partial(packed.linear, tiles=replace(tiles, scratch_rows=64), bf16_gemm=lambda *shape: recording)
     assert_bits_of_bf16(tiles, kernels, [gemm], activation(batch, 192), weight, epilogue, batch.rows)
     assert list(map(len, stripes)) == [256, 80]
     assert torch.equal(torch.cat(stripes).view(torch.int16), decode(weight).view(torch.int16))
+
+
+def test_the_scratch_is_multiplied_by_the_tables_choice_for_the_whole_weight():
+    stripes = []
+    tuned = Candidate(
+        "cuda", "tuned", "bf16", lambda x, stripe, bias, out, *_: stripes.append((len(stripe), out.shape[1]))
+    )
+    shapes = {"bf16 swiglu 336x64": {128: {tuned.name: 1}}, "int4 swiglu 336x64": {128: {f"triton {IN_SCRATCH}": 1}}}
+    kernels = triton_kernels(cuda.portable_tiles(8), [tuned], TuningTable(device="", shapes=shapes))
+    batch = ragged_batch()
+    weight = replace(packed_weight(336, 64, "int4"), scratch_bytes=256 * 64 * 2)
+    product(kernels.linear, activation(batch, 64), weight, "swiglu", batch.rows)
+    assert stripes == [(256, 128), (80, 40)]
 
 
 @pytest.mark.parametrize("case", CASES)

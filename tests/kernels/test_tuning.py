@@ -100,6 +100,26 @@ def test_the_fastest_of_each_source_is_kept(platform):
     }
 
 
+def test_only_the_candidates_with_the_lowest_estimates_are_compiled_and_timed(platform, monkeypatch):
+    monkeypatch.setattr(tuning, "PROMISING", 2)
+    compiled = set()
+
+    def estimated(name, microseconds, at_64_rows, at_512_rows):
+        return candidate(
+            f"cuda {name}",
+            microseconds,
+            estimate=lambda rows, columns, depth: at_64_rows if rows <= 64 else at_512_rows,
+            precompile=lambda epilogue, planes: compiled.add((name, planes)),
+        )
+
+    candidates = [estimated("first", 5, 100, 100), estimated("second", 4, 110, 200), estimated("third", 1, 120, 300)]
+    tuner = tuning.GemmTuner(platform, [candidate("triton default", 9), *candidates], SHAPE)
+    tuning.compile_for([tuner], [64, 512])
+    tuner.measure([64, 512])
+    assert compiled == {("first", 1), ("first", 2), ("second", 1), ("second", 2)}
+    assert tuner.times == {64: {"cuda second": 4, "triton default": 9}, 512: {"cuda first": 5, "triton default": 9}}
+
+
 @pytest.mark.parametrize(
     ("precision", "epilogue"),
     [
@@ -123,7 +143,7 @@ def test_a_candidate_that_differs_in_one_bit_is_dropped(platform, caplog, precis
 @pytest.mark.parametrize(
     ("is_wrong", "at_64_rows"),
     [
-        pytest.param(lambda rows: int(rows.count) == 128, {}, id="at a later row count"),
+        pytest.param(lambda rows: int(rows.count) > 64, {}, id="at a later row count"),
         pytest.param(lambda rows: rows.planes == 2, {"cuda right": 5}, id="in a decode step"),
         pytest.param(lambda rows: 1 / 0, {"cuda right": 5}, id="by raising"),
     ],

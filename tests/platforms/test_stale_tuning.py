@@ -7,7 +7,7 @@ from oneread.ops.types import KVCache
 from oneread.platforms import cuda, vendor
 from oneread.platforms.gemms import Candidate, Gemms, GemmShape
 from oneread.platforms.kernels import triton_kernels
-from oneread.platforms.tuning_table import SHIPPED, TuningTable
+from oneread.platforms.tuning_table import TuningTable
 
 SHAPES = [GemmShape("int8", "add", 5120, 6144), GemmShape("int8", "store", 64, 64)]
 CANDIDATES = [Candidate("triton", tile, "int8", print) for tile in ("by estimate", "small")]
@@ -55,10 +55,13 @@ def test_a_stale_attention_is_named_once(caplog):
 
 
 @pytest.mark.parametrize("others", ["none", "cuda", "cuda and vendor"])
-def test_the_shipped_table_is_not_stale_under_any_flags(caplog, others):
+@pytest.mark.parametrize("names", [cuda.TUNED_HOPPERS, cuda.TUNED_HOPPERS[::-1]])
+def test_the_shipped_tables_are_not_stale_under_any_flags(caplog, others, names):
     pytest.importorskip("cuda.bindings")
-    table = TuningTable.read(SHIPPED / "nvidia-h200.json", "")
-    more = {"none": [], "cuda": cuda.hopper_gemms(), "cuda and vendor": [*cuda.hopper_gemms(), vendor.BLAS]}[others]
+    table = TuningTable.for_device(*names)
+    more = {"none": [], "cuda": cuda.hopper_gemms(132), "cuda and vendor": [*cuda.hopper_gemms(132), vendor.BLAS]}[
+        others
+    ]
     gemms = triton_kernels(cuda.hopper_tiles(132), more, table).linear
     for key in (key for key in table.shapes if not key.startswith("attention")):
         precision, epilogue, size = key.split()

@@ -1,8 +1,10 @@
 """How tuning tables are read and stored, and which GEMM they select."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from oneread import StartupError
 from oneread.platforms import cuda, tuning_table
@@ -57,11 +59,35 @@ def test_a_damaged_or_newer_table_is_named_and_left_as_it_is(own_table, content)
     assert own_table.read_text() == content
 
 
-def test_the_shipped_table_names_only_candidates_that_exist():
+def test_the_shipped_tables_name_only_candidates_that_exist():
     pytest.importorskip("cuda.bindings")
     from oneread.platforms.kernels import triton_kernels
 
-    known = {gemm.name for gemm in triton_kernels(cuda.hopper_tiles(132), cuda.hopper_gemms()).linear.candidates}
-    shapes = json.loads((tuning_table.SHIPPED / "nvidia-h200.json").read_text())["shapes"]
-    named = {name for by_rows in shapes.values() for times in by_rows.values() for name in times}
+    known = {gemm.name for gemm in triton_kernels(cuda.hopper_tiles(132), cuda.hopper_gemms(132)).linear.candidates}
+    shapes = [
+        rows for path in tuning_table.SHIPPED.iterdir() for rows in json.loads(path.read_text())["shapes"].values()
+    ]
+    named = {name for by_rows in shapes for times in by_rows.values() for name in times}
     assert named - known == {"vendor BLAS", "vendor", "triton"}
+
+
+@pytest.mark.parametrize(
+    ("name", "major", "processors", "borrows"),
+    [
+        ("NVIDIA H100 80GB HBM3", 9, 132, True),
+        ("NVIDIA GH200 480GB", 9, 132, True),
+        ("NVIDIA H100 PCIe", 9, 114, False),
+        ("Another architecture", 10, 132, False),
+    ],
+)
+def test_a_hopper_with_as_many_sms_starts_from_the_shipped_tables(monkeypatch, name, major, processors, borrows):
+    gpu = SimpleNamespace(name=name, major=major, minor=0, multi_processor_count=processors)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    for function, result in {"is_available": True, "current_device": 0, "get_device_properties": gpu}.items():
+        monkeypatch.setattr(torch.cuda, function, lambda *_, result=result: result)
+    names = cuda.find().table_names
+    assert names[0] == name
+    assert (str(SHAPE) in TuningTable.for_device(*names).shapes) == borrows
+    mine = {64: {"triton mine": 1.0}}
+    TuningTable(device=name, shapes={str(SHAPE): mine}).store()
+    assert TuningTable.for_device(*names).shapes[str(SHAPE)] == mine

@@ -89,7 +89,7 @@ def tuning_names():
         gfx942 = triton_kernels(rocm.tiles(304), rocm.hip_gemms(304))
     devices = {
         "gfx942": gfx942,
-        "hopper": triton_kernels(cuda.hopper_tiles(132), [*cuda.hopper_gemms(), vendor.BLAS]),
+        "hopper": triton_kernels(cuda.hopper_tiles(132), [*cuda.hopper_gemms(132), vendor.BLAS]),
         "ampere": triton_kernels(cuda.portable_tiles(108)),
     }
     for device, kernels in devices.items():

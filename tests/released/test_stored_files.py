@@ -44,7 +44,7 @@ def own_table(tmp_path, monkeypatch):
 def test_a_tuning_table_still_chooses_its_gemms(own_table, caplog):
     pytest.importorskip("cuda.bindings")
     gemms = triton_kernels(
-        cuda.hopper_tiles(132), cuda.hopper_gemms(), TuningTable.for_device("NVIDIA H200 NVL")
+        cuda.hopper_tiles(132), cuda.hopper_gemms(132), TuningTable.for_device("NVIDIA H200 NVL")
     ).linear
     assert gemms.choose(GemmShape("int8", "add", 5120, 6144), 64).name == "cuda 64x80 split"
     assert gemms.choose(GemmShape("int8", "swiglu", 34816, 5120), 4096).name == "cuda 128x256 shared"
