@@ -12,10 +12,10 @@
 // output tiles. In a block, two threads feed a ring of shared-memory stages by TMA, and GROUPS warpgroups multiply them
 // by wgmma.
 //
-// gemm_source.py generates tile.cuh. That defines the tile, the weights' format, the EPILOGUE, x's PLANES, `multiply`,
-// and these choices:
-//   SWAPPED      The weights are wgmma's first operand, which comes in blocks of 64, and x is its second, which comes in
-//                steps of WIDTH_STEP. So a tile multiplies hardly more rows than are live.
+// gemm_ring.cuh has the loading, and gemm_epilogue.cuh the writing. gemm_source.py generates tile.cuh. That defines
+// the tile, the weights' FORMAT, the EPILOGUE, x's PLANES, `multiply`, and these choices:
+//   SWAPPED      The weights are wgmma's first operand, which comes in blocks of 64. x is its second, which comes in
+//                steps of WIDTH_STEP, so a tile multiplies hardly more rows than are live.
 //   BY_WARP      A swapped tile of packed weights and very few rows uses mma instead.
 //   SHARERS = 2  The two blocks of a cluster take neighbouring columns. Each loads half of their x, for both.
 //   SPLIT = 2    They take one tile, and half of K each. They add their int32 sums, which is exact. The grid then has
@@ -31,8 +31,9 @@ typedef Sum Sums[BLOCKS][8 * SQUARES];
 #if BY_WARP
 // Adds a stage's products to the sums. Each warp multiplies by itself, with mma, which rounds as wgmma does. A wgmma of
 // so few rows would hold up the decoding for longer.
-template <int N, typename Release>
-INLINE void multiply_stage(Sum (&sums)[BLOCKS][N / 2], Stage& stage, WeightReader& reader, int, Release release_previous) {
+template <int N, typename Release> INLINE void multiply_stage(
+    Sum (&sums)[BLOCKS][N / 2], Stage& stage, WeightReader& reader, int, Release release_previous
+) {
     int lane = threadIdx.x % 32;
     release_previous();
 #pragma unroll
@@ -59,7 +60,8 @@ template <int N, typename Release> INLINE void multiply_stage(
     for (int batch = 0; batch < SLICES; batch += BATCH) {
         WeightOperand weights[BATCH * BLOCKS];
 #pragma unroll
-        for (int i = 0; i < BATCH * BLOCKS; ++i) weights[i] = reader.operand(SWAPPED ? i % BLOCKS : 0, batch + i / BLOCKS);
+        for (int i = 0; i < BATCH * BLOCKS; ++i)
+            weights[i] = reader.operand(SWAPPED ? i % BLOCKS : 0, batch + i / BLOCKS);
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < BATCH * BLOCKS; ++i) {

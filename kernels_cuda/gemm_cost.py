@@ -11,10 +11,11 @@ from .gemm_source import SPARED_ROWS, Tile
 DECODING = MappingProxyType({"int4": 20, "fp8": 28, "nvfp4": 52})  # for a slice of a block
 LAUNCH = 5000
 CLUSTER_LAUNCH = 2000
+SHARING = 0.98  # Blocks that share x read less from L2, which leaves more power for the products.
 JOINING = 4000  # for the halves of a split tile
 MEMORY_BYTES = 1900  # in a cycle
 # Idle SMs leave their share of power and bandwidth to the others, so a partial wave gets back this much of its waste.
-SHARED_SLACK = 0.4
+SLACK = 0.4
 
 
 def estimated_cycles(tile: Tile, precision: str, processors: int, rows: int, columns: int, depth: int) -> float:
@@ -30,8 +31,9 @@ def estimated_cycles(tile: Tile, precision: str, processors: int, rows: int, col
     reading = (tile.all_blocks * (64 * weight_share + width) + loaded_rows) / 4
     decoding = tile.all_blocks * DECODING.get(precision, 0) + 0.75 * multiplying
     each_slice = max(multiplying, reading, 0.7 * loaded_rows * min(waves, 1), decoding)
+    each_slice *= SHARING ** (tile.sharers - 1)
 
     each_tile = each_slice * slices / tile.split + 16 * tile.all_blocks * tile.width + JOINING * (tile.split - 1)
-    computing = each_tile * (ceil(waves) - SHARED_SLACK * (ceil(waves) - waves))
+    computing = each_tile * (ceil(waves) - SLACK * (ceil(waves) - waves))
     streaming = 32 * slices * columns * weight_share / MEMORY_BYTES
     return float(LAUNCH + CLUSTER_LAUNCH * (tile.sharers - 1) + (computing**4 + streaming**4) ** 0.25)

@@ -1,4 +1,4 @@
-// Decodes packed weights two at a time. A pair is two bf16 numbers in a register, or the two words that hold their codes.
+// Decodes packed weights two at a time. A pair is two bf16 numbers in a register, or the two words with their codes.
 //
 // Decoding bounds a small batch, so a code is never converted. Its bits are only moved to where bf16 reads them as a
 // tiny multiple of its value, often a subnormal one, and a power of two in the scale makes up for most of that. For all
@@ -28,8 +28,8 @@ INLINE u32 pair_fma(u32 left, u32 right, u32 addend) {
     return left;
 }
 
-// Returns a field of 4 bits from both words, still in its half of the lower byte. In bf16 that is the code times 2^-133,
-// or 2^-129 in the upper half.
+// Returns a field of 4 bits from both words, still in its half of the lower byte. In bf16 that is the code times
+// 2^-133, or 2^-129 in the upper half.
 INLINE u32 nibbles(u32 words, int field) { return words >> field / 2 * 8 & 15 * BOTH << field % 2 * 4; }
 
 // Returns the numbers that a field of both words stands for, before scaling. They are exact.
@@ -37,7 +37,7 @@ INLINE u32 code_values(u32 words, int field, u32 zero_point) {
     if constexpr (FORMAT == INT4) {
         u32 minus_zero = pair_product((zero_point & 15) * BOTH, negated(pair_of_powers(127)));
         return pair_fma(nibbles(words, field), pair_of_powers(127 - field % 2 * 4), minus_zero);
-    } else if constexpr (FORMAT == NVFP4) {  // The product has two copies of a code: one for its sign, one for the rest.
+    } else if constexpr (FORMAT == NVFP4) {  // The product has a copy of a code for its sign, and one for the rest.
         return nibbles(words, field) * (0x1040 >> field % 2 * 4) & 0x81C0 * BOTH;
     } else {
         u32 result = (field ? words : words << 8) & 0x8000 * BOTH;
@@ -75,7 +75,8 @@ INLINE u32 decoded(u32 words, int field, u32 scale, u32 zero_point) {
     if constexpr (SCALE != BFLOAT16)
         return scaled(code_values(words, field, zero_point), scale_value(scale) * SCALE_FACTOR);
     // A code times a bf16 scale is exact in fp32, so multiplying in bf16 rounds it just the same.
-    auto scale_times = [&](int exponent) { return pair_product(__byte_perm(scale, 0, 0x1010), pair_of_powers(exponent)); };
+    u32 twice = __byte_perm(scale, 0, 0x1010);
+    auto scale_times = [=](int exponent) { return pair_product(twice, pair_of_powers(exponent)); };
     if constexpr (FORMAT == INT4 && !HAS_ZERO_POINTS) {
         static_assert(SYMMETRIC_ZERO == 8, "the zero point times the scale must be exact in bf16");
         u32 minus_zero = negated(scale_times(3 - SHORTFALL));

@@ -54,7 +54,7 @@ struct WeightReader {
     // BATCH slices are multiplied between two waits. The compiler holds up to five batches of 4 registers a slice.
     static constexpr int SPARE_REGISTERS = (CONSUMER_REGISTERS - 50) / BLOCKS - WIDTH / 2;
     static constexpr int BATCH = SPARE_REGISTERS >= 80 ? 4 : SPARE_REGISTERS >= 40 ? 2 : 1;
-    // Four lanes have the same columns. NVFP4's scales take much work, so each lane finds those of a quarter of the slices.
+    // Four lanes have the same columns. NVFP4's scales take much work, so each lane finds a quarter of them.
     static constexpr int OWN_SLICES = SLICES / 4;
 
     int warp_column, step;

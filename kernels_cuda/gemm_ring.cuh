@@ -2,7 +2,7 @@
 
 constexpr int PANEL = 128;                    // bytes of K in a row of a swizzled operand
 constexpr int DEPTH = 32;                     // bytes of K in a wgmma
-constexpr int SLICES = PANELS * PANEL / DEPTH;  // A stage has this many slices of K, each for one wgmma.
+constexpr int SLICES = PANELS * 4;            // A stage has this many slices of K, each for one wgmma.
 constexpr int CONSUMERS = GROUPS * 128;
 constexpr int THREADS = CONSUMERS + 128;
 constexpr int CLUSTER = SHARERS * SPLIT;
@@ -19,7 +19,7 @@ constexpr int GROUP_ROWS = SWAPPED ? ROWS : BLOCKS * 64;
 constexpr int GROUP_COLUMNS = SWAPPED ? BLOCKS * 64 : COLUMNS;
 constexpr int SQUARES = WIDTH / 16;           // In each block, a warp has this many squares of 16 by 16 sums.
 
-// Describes a slice of an operand to wgmma, from row `first + further` on. `further` is a constant, and so costs nothing.
+// Describes a slice of an operand to wgmma, from row `first + further` on. A constant `further` costs nothing.
 template <int HEIGHT>
 INLINE u64 slice_of(const char (&panels)[PANELS][HEIGHT][PANEL], int first, int further, int slice) {
     int bytes = (slice * DEPTH / PANEL * HEIGHT + further) * PANEL + slice * DEPTH % PANEL;
