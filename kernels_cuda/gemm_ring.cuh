@@ -63,20 +63,24 @@ struct Ring {
 
 // Says which tiles this block computes, and which steps of K. A step is one stage.
 struct TileSchedule {
-    int rank, row_tiles, column_tiles, height, first_step, steps;
+    int rank, row_tiles, column_tiles, tiles, stride, height, first_step, steps;
 
     INLINE TileSchedule(int rows, int columns, int all_steps) {
         rank = blockIdx.x % CLUSTER;
         row_tiles = (rows + ROWS - 1) / ROWS;
         column_tiles = (columns + SHARERS * COLUMNS - 1) / (SHARERS * COLUMNS);
+        tiles = row_tiles * column_tiles;
+        // No more clusters work than it takes to finish in as few waves. That leaves SMs for a kernel beside this one.
+        int waves = (max(tiles, 1) - 1) / (int)(gridDim.x / CLUSTER) + 1;
+        stride = (tiles + waves - 1) / waves;
         // Swapped tiles share the live rows evenly, so that none of them multiplies much padding.
         height = SWAPPED ? ((rows - 1) / max(row_tiles, 1) / WIDTH_STEP + 1) * WIDTH_STEP : ROWS;
         first_step = all_steps * (rank % SPLIT) / SPLIT;
         steps = all_steps * (rank % SPLIT + 1) / SPLIT - first_step;
     }
-    INLINE int first() const { return blockIdx.x / CLUSTER; }
-    INLINE int next(int tile) const { return tile + gridDim.x / CLUSTER; }
-    INLINE bool has(int tile) const { return tile < row_tiles * column_tiles; }
+    INLINE int first() const { return blockIdx.x / CLUSTER < stride ? blockIdx.x / CLUSTER : tiles; }
+    INLINE int next(int tile) const { return tile + stride; }
+    INLINE bool has(int tile) const { return tile < tiles; }
 
     INLINE int2 corner(int tile) const {  // Returns the tile's first row and first column.
         int top = tile / (BAND * column_tiles) * BAND;
