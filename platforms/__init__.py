@@ -16,6 +16,7 @@ import torch
 from oneread.errors import StartupError
 
 from . import cpu, cuda, rocm, vendor
+from .attentions import Attentions
 from .device import Device
 from .gemms import Candidate
 from .kernels import cpu_kernels, torch_kernels, triton_kernels
@@ -64,10 +65,13 @@ def select_platform(
         )
     table = TuningTable.for_device(*device.table_names)
     chosen = triton_kernels(device.tiles, native if deterministic else [*native, vendor.BLAS], table)
+    if native and device.native and (attentions := device.native.attentions()):
+        chosen = replace(chosen, attention=Attentions(device.native.name, attentions, chosen.attention))
     if device.native and kernels == device.native.name:
         chosen = device.native.prefer(chosen)
     if not deterministic:
-        chosen = replace(chosen, attention=vendor.AttentionChoice(chosen.attention, table))
+        either = vendor.AttentionChoice(chosen.attention, table, chosen.sources()["attention"])
+        chosen = replace(chosen, attention=either)
     return Platform(device, precision, chosen, quantization)
 
 

@@ -20,6 +20,7 @@ from oneread.kernels_triton.tiles import (
 )
 from oneread.ops.types import PANEL
 
+from .cuda_attentions import hopper_attentions
 from .cuda_gemms import hopper_gemms
 from .device import Device, NativeKernels
 
@@ -57,12 +58,14 @@ def find() -> Device:
     torch_device = torch.device("cuda", torch.cuda.current_device())
     gpu = torch.cuda.get_device_properties(torch_device)
     if gpu.major == HOPPER:
+        gemms = partial(hopper_gemms, gpu.multi_processor_count)
+        attentions = partial(hopper_attentions, gpu.multi_processor_count)
         return Device(
             "cuda",
             gpu.name,
             torch_device,
             hopper_tiles(gpu.multi_processor_count),
-            native=NativeKernels("cuda", partial(hopper_gemms, gpu.multi_processor_count)),
+            native=NativeKernels("cuda", gemms, attentions=attentions),
             processors=gpu.multi_processor_count,
             relatives=TUNED_HOPPERS if gpu.multi_processor_count == TUNED_PROCESSORS else (),
         )

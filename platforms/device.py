@@ -8,6 +8,7 @@ import torch
 from oneread.kernels_triton.tiles import Tiles
 from oneread.ops.interface import Kernels
 
+from .attentions import AttentionCandidate
 from .gemms import Candidate
 
 
@@ -19,6 +20,7 @@ class NativeKernels:
     gemms: Callable[[], Sequence[Candidate]]  # This raises StartupError if their compiler is missing.
     # This swaps in the kernels that run only when --kernels names this set, such as those that round differently.
     prefer: Callable[[Kernels], Kernels] = lambda kernels: kernels
+    attentions: Callable[[], Sequence[AttentionCandidate]] = tuple  # This is called only if `gemms` has succeeded.
 
 
 @dataclass(frozen=True)

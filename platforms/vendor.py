@@ -16,7 +16,7 @@ from .tuning_table import TuningTable, warn_of_stale_entry
 # The library makes a new plan for each length, which a state of fewer tokens than this does not repay.
 LONG_STATE = 16_384
 BACKENDS = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)
-ATTENTION_CANDIDATES = ("triton", "vendor")  # These are their names in tuning tables.
+ATTENTION_CANDIDATES = ("triton", "vendor")  # In tuning tables, the first stands for any kernel of ours.
 
 
 def linear(
@@ -66,9 +66,8 @@ def attention_shape(q: Tensor, kv: KVCache) -> str:
 class AttentionChoice:
     """Runs the vendor's attention on a long state's micro-batches if the table found it faster, and otherwise ours."""
 
-    source = "triton+vendor"
-
-    def __init__(self, ours: Attention, table: TuningTable) -> None:
+    def __init__(self, ours: Attention, table: TuningTable, our_source: str = "triton") -> None:
+        self.source = f"{our_source}+vendor"
         self.ours = ours
         self.table = table
         self._has_warned = False

@@ -24,6 +24,7 @@ from oneread.ops.types import (
     StripWeight,
     Weight,
 )
+from oneread.platforms.attentions import Attentions
 from oneread.platforms.expert_gemms import ExpertGemms
 from oneread.platforms.gemms import IN_SCRATCH, Candidate, Gemms, GemmShape
 from oneread.platforms.kernels import torch_kernels
@@ -88,7 +89,20 @@ class CheckedKernels:
             errors.append(_result_error(actual, expected, rows.rows if isinstance(rows, Tokens) else rows))
         limit = QUANTISED if isinstance(actual, Int8Rows) else CHAINED if op == "delta_rule" else ROUNDED
         self._record(CheckResult(op, source, max(errors), 0 if op in ("add_sums", "add_experts") else limit))
+        if op == "attention":
+            self._other_attentions(actual, *arguments[:6])
         return actual
+
+    def _other_attentions(
+        self, result: Tensor, q: Tensor, kv: KVCache, gate: Tensor | None, scale: float, spans: Tensor,
+        rows: Rows[Tensor],
+    ) -> None:  # fmt: skip
+        """The hand-written kernels that other batch sizes would get must give the same bits."""
+        attentions = self.selected.attention
+        for other in attentions.candidates_for(q, kv, gate) if isinstance(attentions, Attentions) else ():
+            out = other.run(q, kv, gate, scale, spans, rows, torch.full_like(result, torch.nan))
+            gap = max((largest_gap(out[live], result[live]) for live in rows.slices()), default=0.0)
+            self._record(CheckResult("same bits", "every attention kernel", gap, 0))
 
     def _partial(
         self,

@@ -1,4 +1,4 @@
-"""The CUDA GEMM compiles with NVRTC, which needs no GPU."""
+"""The CUDA GEMM and attention compile with NVRTC, which needs no GPU."""
 
 import re
 import subprocess
@@ -42,6 +42,25 @@ def test_tiles_compile_to_overlapped_products_with_the_registers_that_they_hand_
         assert "UTMALDG" in dump
         # Where the compiler cannot let wgmmas overlap, it waits for each one, and never leaves a group pending.
         assert ("HMMA" if tile.by_warp else "gsb0, 0x1") in dump, candidate.name
+
+
+@pytest.mark.parametrize(
+    "every", [pytest.param(False, marks=pytest.mark.nvidia_compile), pytest.param(True, marks=pytest.mark.matrix)]
+)
+def test_attention_compiles_to_overlapped_products_with_no_spills(tmp_path, every):
+    from oneread.kernels_cuda.attention import Shape
+
+    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    cubin = tmp_path / "kernel.cubin"
+    attentions = [candidate.run for candidate in cuda.hopper_attentions(132)]
+    for attention in attentions if every else (attentions[0], attentions[-1]):
+        tile = attention.tile
+        cubin.write_bytes(attention.cubin(Shape(4, 6, gated=True) if tile.dim == 256 else Shape(16, 1, gated=False)))
+        dump = subprocess.run([tool, "-res-usage", "-sass", cubin], capture_output=True, text=True, check=True).stdout
+        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump).groups())
+        assert tile.groups == 1 or registers == 65536 // (128 * (tile.groups + 1)) // 8 * 8, tile
+        assert stack == 0, tile
+        assert "gsb0, 0x1" in dump, tile
 
 
 def test_a_cubin_is_cached_by_its_source_and_a_fault_is_reported(monkeypatch, tmp_path):
