@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oneread.ops.tables import CACHED_SLOT, CHUNK, HISTORY, NONE, PAGE, Batch, Chunk, DecodeStep, Page, Rows, Span
-from oneread.ops.types import Gates, KVCache, Slots
+from oneread.ops.types import DeferredSteps, Gates, KVCache, Slots
 from oneread.platforms import Platform
 
 from .batching.buckets import make_buckets
 from .batching.planner import plan
 from .batching.segments import Segment, text_positions
 from .model.config import DecoderConfig
+from .model.mixers import DEFERRED_STEPS
 from .model.vision_config import VisionConfig
 
 KEYS_PER_ROW = 4  # Larger micro-batches come from longer states.
@@ -74,7 +75,11 @@ class TypicalCalls:
         yield *self._delta_inputs(rows), Slots(self._states(batch.slot_capacity), self._states(1)), *batch.micro_batches
 
     def delta_step(self, rows: int) -> Iterator[Arguments]:
-        yield *self._delta_inputs(rows), Slots(self._states(1), self._states(rows)), self._decode_step(rows)
+        q, k, v, gates = self._delta_inputs(rows)
+        shape = (rows, DEFERRED_STEPS)
+        updates = self._random(*shape, *v.shape[1:]).float()
+        deferred = DeferredSteps(self._random(*shape, *k.shape[1:]), updates, updates[..., 0].sigmoid())
+        yield q, k, v, gates, Slots(self._states(1), self._states(rows)), deferred, self._decode_step(rows)
 
     def quantise(self, rows: int) -> Iterator[Arguments]:
         for width in (self.config.intermediate_size, self.config.num_attention_heads * self.config.head_dim):
@@ -122,6 +127,7 @@ class TypicalCalls:
             history=unused,
             tail_slots=ids + CACHED_SLOT,
             sequence_ids=ids,
+            steps=ids,
             draws=unused,
             page_counts=self._table([THOUGHT_PAGES] * rows),
             pages=pages.unflatten(0, (rows, THOUGHT_PAGES)),

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from oneread.ops.tables import CHUNK, NONE, DecodeStep, MicroBatch, Scan
-from oneread.ops.types import Gates, Slots
+from oneread.ops.types import DeferredSteps, Gates, Slots
 
 from .arrays import Array, slot_of
 from .delta_blocks import scan_in_blocks
@@ -45,8 +45,10 @@ def delta_rule(
 
 
 def delta_step(
-    q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, batch: DecodeStep[Tensor], *, isa: InstructionSet
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, deferred: DeferredSteps, batch: DecodeStep[Tensor],
+    *, isa: InstructionSet,
+) -> Tensor:  # fmt: skip
+    assert not deferred.capacity, "only a GPU defers steps"
     live = int(batch.rows.count)
     scans = [Scan(row, 1, row, slot, slot) for row, slot in enumerate(batch.tail_slots[:live].tolist())]
     table = torch.tensor(scans, dtype=torch.int32).view(-1, len(Scan._fields))

@@ -165,6 +165,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_gemm(
     } else {
         if constexpr (GROUPS > 1) take_registers<CONSUMER_REGISTERS>();
         wait_for_previous_kernel();
+        if (EPILOGUE == STORE) let_next_kernel_launch();  // DeltaNet's gates follow, on the SMs that are left idle.
         int row_in_tile = SWAPPED ? 0 : group * GROUP_ROWS;
         int column_in_tile = SWAPPED ? group * GROUP_COLUMNS : 0;
         Ring ring;

@@ -14,10 +14,13 @@ Attribute = driver.CUlaunchAttributeID
 
 
 class Kernel:
-    """A loaded kernel. With `overlap` it may start before the previous kernel ends, and must itself wait for that."""
+    """A loaded kernel. With `overlap` it may start before the previous kernel ends, and must itself wait for that.
+
+    `cluster` is the number of blocks in a cluster, or 0 for no clusters.
+    """
 
     def __init__(
-        self, cubin: bytes, name: str, threads: int, shared_bytes: int = 0, cluster: int = 1, overlap: bool = False
+        self, cubin: bytes, name: str, threads: int, shared_bytes: int = 0, cluster: int = 0, overlap: bool = False
     ) -> None:
         self._threads = threads
         self._shared_bytes = shared_bytes
@@ -33,7 +36,7 @@ class Kernel:
         clustered.value.clusterDim.z = 1
         early.id = Attribute.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = int(overlap)
-        self._attributes = [early, clustered]
+        self._attributes = [early, clustered] if cluster else [early]
 
     def resident_clusters(self, cluster: int) -> int:
         """Return how many clusters the GPU runs at once. A cluster lies within one GPC, so some SMs may be unused."""

@@ -11,8 +11,8 @@ up to CHUNK updates at once.
 import torch
 from torch import Tensor
 
-from oneread.ops.tables import CHUNK, NONE, DecodeStep, MicroBatch, Scan
-from oneread.ops.types import Gates, Slots
+from oneread.ops.tables import CACHED_SLOT, CHUNK, NONE, DecodeStep, MicroBatch, Scan
+from oneread.ops.types import DeferredSteps, Gates, Slots
 
 from .maths import by_head, sigmoid, softplus
 
@@ -38,19 +38,35 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, mic
     return out
 
 
-def delta_step(q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, batch: DecodeStep[Tensor]) -> Tensor:
-    """The delta rule for a decode batch. Each row updates the state in its slot in place."""
+def delta_step(
+    q: Tensor, k: Tensor, v: Tensor, gates: Gates, states: Slots, deferred: DeferredSteps, batch: DecodeStep[Tensor]
+) -> Tensor:
+    """The delta rule for a decode batch. Each row either defers its step, or stores the state in its slot."""
     out = v.new_empty(v.shape)
     group = v.shape[1] // k.shape[1]
     dim = k.shape[2]
+
+    def as_columns(heads: Tensor) -> Tensor:
+        return heads.float().repeat_interleave(group, 0)[..., None]
+
     for row, slot in enumerate(batch.tail_slots[: int(batch.rows.count)].tolist()):
-        query, key = (x[row].float().repeat_interleave(group, 0)[..., None] for x in (q, k))
-        g = gates.rate * softplus(gates.a[row].float() + gates.bias)
+        keys, updates, decays = (part[slot - CACHED_SLOT] for part in deferred)
+        count = int(batch.steps[row]) % (deferred.capacity + 1)
         state = states.at(slot)
-        beta = sigmoid(gates.b[row].float())
-        state *= g.exp()[:, None, None]
-        state += key * (beta[:, None] * (v[row] - (state * key).sum(1)))[:, None]
-        out[row] = (state * query).sum(1) * dim**-0.5
+        for step in range(count):
+            state = state * decays[step, :, None, None] + as_columns(keys[step]) * updates[step, :, None]
+
+        decay = (gates.rate * softplus(gates.a[row].float() + gates.bias)).exp()
+        state = state * decay[:, None, None]
+        update = sigmoid(gates.b[row].float())[:, None] * (v[row] - (state * as_columns(k[row])).sum(1))
+        state += as_columns(k[row]) * update[:, None]
+        out[row] = (state * as_columns(q[row])).sum(1) * dim**-0.5
+        if count == deferred.capacity:
+            states.at(slot).copy_(state)
+        else:
+            keys[count] = k[row]
+            updates[count] = update
+            decays[count] = decay
     return out
 
 

@@ -9,11 +9,12 @@ from oneread.ops import tables
 from oneread.ops.types import Slots
 
 from .maths import silu
-from .overlap import wait_for_previous_kernel
+from .overlap import end_after_previous_kernel, wait_for_previous_kernel
 from .tables import HISTORY, NONE, load_chunk, select_pointer, slot_address
-from .tiles import Launch
+from .tiles import SMALL_MICRO_BATCH, Launch
 
 PROGRAM_ROWS = 8
+FEW_PROGRAM_ROWS = 4  # These serve a small micro-batch. Fewer than HISTORY would not work.
 PROGRAM_CHANNELS = 1024
 
 
@@ -24,8 +25,9 @@ def conv(
     _, heads, dim = x.shape
     tile_heads = PROGRAM_CHANNELS // dim
     is_decode = isinstance(tokens, tables.DecodeStep)  # In a decode step, each chunk is one row.
-    rows = 1 if is_decode else PROGRAM_ROWS
-    programs_per_chunk = 1 if is_decode else tables.CHUNK // PROGRAM_ROWS
+    program_rows = FEW_PROGRAM_ROWS if len(x) <= SMALL_MICRO_BATCH else PROGRAM_ROWS
+    rows = 1 if is_decode else program_rows
+    programs_per_chunk = 1 if is_decode else tables.CHUNK // program_rows
     _conv[(triton.cdiv(heads, tile_heads), programs_per_chunk, len(tokens.rows.chunks))](
         x, *tails, taps, out, tokens.rows.chunks, tokens.history, tokens.tail_slots, x.stride(0),
         HEADS=heads, UNIT_HEADS=unit_heads, TILE_HEADS=tile_heads, DIM=dim, ROWS=rows, EPS=UNIT_EPS,
@@ -55,8 +57,8 @@ def _conv(
     chunk = tl.program_id(2)
     start, size, _, _ = load_chunk(chunks, chunk)
     tail_slot = tl.load(tail_slots + chunk)
-    wait_for_previous_kernel(OVERLAP)
     if first >= size:
+        end_after_previous_kernel(OVERLAP)
         return
     heads = tl.program_id(0) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
     channels = heads * DIM + tl.arange(0, DIM)[None, :]
@@ -64,19 +66,23 @@ def _conv(
     first_row = (start + first).to(tl.int64)
     rows_left = size - first  # The chunk has this many rows from first_row on.
 
-    window: tl.tuple = ()  # This holds the HISTORY rows before the program's own, and then its own.
+    weights: tl.tuple = ()
+    for tap in tl.static_range(HISTORY + 1):
+        weights += (tl.load(taps + tap * WIDTH + channels, live, 0.0),)
+    earlier: tl.tuple = ()  # For each of the HISTORY rows before the program's own: its address, and whether it exists.
     for i in tl.static_range(HISTORY):
         conv_input = history + (chunk * HISTORY + i) * 2
         slot = tl.load(conv_input, first == 0, NONE)
         row = tl.load(conv_input + 1, first == 0, start + first - HISTORY + i)
         in_slot = slot_address(scratch_tails, cached_tails, slot, HISTORY * WIDTH) + row * WIDTH
-        source = select_pointer(slot == NONE, x + row.to(tl.int64) * x_stride, in_slot)
-        window += (tl.load(source + channels, live & (row != NONE), 0.0),)
+        earlier += ((select_pointer(slot == NONE, x + row.to(tl.int64) * x_stride, in_slot), row != NONE),)
+    wait_for_previous_kernel(OVERLAP)
+
+    window: tl.tuple = ()  # This holds the HISTORY rows before the program's own, and then its own.
+    for i in tl.static_range(HISTORY):
+        window += (tl.load(earlier[i][0] + channels, live & earlier[i][1], 0.0),)
     for i in tl.static_range(ROWS):
         window += (tl.load(x + (first_row + i) * x_stride + channels, live & (i < rows_left), 0.0),)
-    weights: tl.tuple = ()
-    for tap in tl.static_range(HISTORY + 1):
-        weights += (tl.load(taps + tap * WIDTH + channels, live, 0.0),)
 
     if (tail_slot != NONE) & (rows_left <= ROWS):  # The chunk's last program stores its last HISTORY inputs.
         tail = slot_address(scratch_tails, cached_tails, tail_slot, HISTORY * WIDTH)

@@ -8,25 +8,26 @@ from .tables import CHUNK
 
 BLOCK = tl.constexpr(16)  # One warp's matrix instruction takes this many rows.
 BLOCKS = tl.constexpr(CHUNK.value // BLOCK.value)
+DEFAULT_CACHE = tl.constexpr("")
 
 
 @triton.jit
-def load_rows(first, size, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
+def load_rows(first, size, STRIDE: tl.constexpr, WIDTH: tl.constexpr, CACHE: tl.constexpr = DEFAULT_CACHE):
     """Load a [CHUNK, WIDTH] tile whose rows are STRIDE apart. Rows from `size` on are zeros."""
     rows = tl.arange(0, CHUNK)[:, None]
-    return tl.load(first + (rows * STRIDE + tl.arange(0, WIDTH)[None, :]), rows < size, 0.0)
+    return tl.load(first + (rows * STRIDE + tl.arange(0, WIDTH)[None, :]), rows < size, 0.0, cache_modifier=CACHE)
 
 
 @triton.jit
-def load_gates(a, b, rate, bias, size, stride):
+def load_gates(a, b, rate, bias, size, stride, CACHE: tl.constexpr = DEFAULT_CACHE):
     """Return log2 of the cumulative decay, and beta, each [CHUNK].
 
     Rows past the end neither decay nor update the state, so it passes through them unchanged.
     """
     rows = tl.arange(0, CHUNK)
     live = rows < size
-    gate_input = tl.load(a + rows * stride, live, 0.0).to(tl.float32) + tl.load(bias)
-    beta = tl.where(live, tl.sigmoid(tl.load(b + rows * stride, live, 0.0).to(tl.float32)), 0.0)
+    gate_input = tl.load(a + rows * stride, live, 0.0, cache_modifier=CACHE).to(tl.float32) + tl.load(bias)
+    beta = tl.where(live, tl.sigmoid(tl.load(b + rows * stride, live, 0.0, cache_modifier=CACHE).to(tl.float32)), 0.0)
     return tl.cumsum(tl.where(live, tl.load(rate) * LOG2_E * softplus(gate_input), 0.0)), beta
 
 

@@ -2,7 +2,8 @@
 
 `_solve` does the part that needs no state, for all chunks at once. `_scan` then carries the fp32 state along each
 `Scan`, and is launched once for each level of the trees. A child reads its parent's state in place. `_short_leaf` does
-both parts for the short leaves.
+both parts for the short leaves, which spares them the trip through memory. In a small micro-batch, latency matters
+more. There some GPUs solve them with the other chunks instead, and scan them as one more level.
 
 Most entries of a table are usually empty, so a program for each would mostly start only to stop. Instead the last axis
 of each grid has a limited number of programs, which stride over the table.
@@ -30,12 +31,10 @@ from oneread.ops import tables
 from oneread.ops.types import Gates, Slots
 
 from .delta_chunk import load_gates, load_rows, mix, solve
-from .overlap import wait_for_previous_kernel
+from .overlap import end_after_previous_kernel, let_next_kernel_launch, wait_for_previous_kernel
 from .tables import CHUNK, NONE, load_chunk, load_scan, slot_address
-from .tiles import RowTile, ScanTile
+from .tiles import SMALL_MICRO_BATCH, RowTile, ScanTile
 
-# Up to this many rows, the programs are too few to fill the GPU, so only the latency of one program matters.
-SMALL_MICRO_BATCH = 512
 NARROW_HEAD = 32
 
 
@@ -52,6 +51,7 @@ def delta_rule(
     factors = v.new_empty(chunks, heads, 2, tables.CHUNK, dtype=torch.float32)
 
     is_small = rows <= SMALL_MICRO_BATCH
+    scans_leaves = is_small and scan.takes_short_leaves
     if is_small:
         solve = replace(solve, registers=None)
         short_leaf = replace(short_leaf, registers=None)
@@ -65,14 +65,17 @@ def delta_rule(
 
     _solve[(heads, program_count(solve, heads))](
         q, k, *gates, inverses, scores, factors, micro_batch.rows.chunks, micro_batch.tail_slots, chunks,
-        gates.a.stride(0), **shape, **solve.options,
+        gates.a.stride(0), SHORT_LEAVES=scans_leaves, **shape, **solve.options,
     )  # fmt: skip
     values = min(scan.values, dim)
-    for level, scans in enumerate(micro_batch.scans):
+    levels = [*micro_batch.scans, micro_batch.short_leaves] if scans_leaves else micro_batch.scans
+    for level, scans in enumerate(levels):
         _scan[(dim // values, heads, program_count(scan, dim // values * heads))](
             q, k, v, inverses, scores, factors, *states, out, scans, chunks,
             VALUES=values, **shape, **(scan if level else replace(scan, stages=scan.parent_stages)).options,
         )  # fmt: skip
+    if scans_leaves:
+        return out
     values = min(short_leaf.values, dim)
     column_programs = dim // values if is_small else 1
     _short_leaf[(column_programs, heads, program_count(short_leaf, column_programs * heads))](
@@ -85,20 +88,22 @@ def delta_rule(
 @triton.jit(do_not_specialize=["capacity"])
 def _solve(
     q, k, a, b, rate, bias, inverses, scores, factors, chunks, tail_slots, capacity, gate_stride,
+    SHORT_LEAVES: tl.constexpr,
     STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Grid: (HEADS, programs). A program writes one head's inverses, scores and factors, a chunk at a time.
 
-    `chunks` and `tail_slots` are the tables of `Tokens`, with `capacity` entries.
+    `chunks` and `tail_slots` are the tables of `Tokens`, with `capacity` entries. Short leaves are skipped, unless
+    SHORT_LEAVES is set.
     """
     head = tl.program_id(0)
     rows = tl.arange(0, CHUNK)
-    wait_for_previous_kernel(OVERLAP)
     for chunk in tl.range(tl.program_id(1), capacity, tl.num_programs(1), disable_licm=True):
         start, size, _, offset = load_chunk(chunks, chunk)
         # A short leaf that fills its chunk looks like the start of a longer segment here, so it is solved twice.
         is_short_leaf = (offset == 0) & (size < CHUNK) & (tl.load(tail_slots + chunk) == NONE)
-        if (size > 0) & (not is_short_leaf):
+        if (size > 0) & (SHORT_LEAVES | (not is_short_leaf)):
+            wait_for_previous_kernel(OVERLAP)
             row = start.to(tl.int64)
             entry = tl.cast(chunk * HEADS + head, tl.int64)
             key_offset = row * STRIDE + head // GROUP * DIM
@@ -106,12 +111,13 @@ def _solve(
             query = load_rows(q + key_offset, size, STRIDE, DIM)
             key = load_rows(k + key_offset, size, STRIDE, DIM)
             decay, beta = load_gates(a + gate_offset, b + gate_offset, rate + head, bias + head, size, gate_stride)
+            chunk_scores, inverse = solve(query, key, decay, beta)
             tl.store(factors + entry * (2 * CHUNK) + rows, decay)
             tl.store(factors + entry * (2 * CHUNK) + CHUNK + rows, beta)
-            chunk_scores, inverse = solve(query, key, decay, beta)
             matrix_offsets = entry * (CHUNK * CHUNK) + (rows[:, None] * CHUNK + rows[None, :])
             tl.store(scores + matrix_offsets, chunk_scores)
             tl.store(inverses + matrix_offsets, inverse)
+    end_after_previous_kernel(OVERLAP)
 
 
 @triton.jit(do_not_specialize=["capacity"])
@@ -126,7 +132,11 @@ def _scan(
     first = tl.program_id(0) * VALUES
     head = tl.program_id(1)
     index = tl.program_id(2)
+    let_next_kernel_launch(OVERLAP)  # A level is often empty, and its launch is then hidden altogether.
     start, size, first_chunk, load_slot, store_slot = load_scan(scans, index)
+    if size == 0:
+        end_after_previous_kernel(OVERLAP)
+        return
     wait_for_previous_kernel(OVERLAP)
     rows = tl.arange(0, CHUNK)
     state_tile = _state_tile(head, first, VALUES, DIM)
@@ -169,25 +179,31 @@ def _short_leaf(
 
     Programs along the first axis each solve the same chunk, and then take their own columns of the state. No state is
     written. `short_leaves` is a table of `Scan`, with `capacity` entries.
+
+    A program solves its first leaf while the scans still run. Its inputs were complete when `_solve` let those launch.
     """
+    CACHE: tl.constexpr = ".cg" if OVERLAP else ""  # Loads before the wait skip L1, which may be stale until then.
     head = tl.program_id(1)
-    wait_for_previous_kernel(OVERLAP)
     for index in tl.range(tl.program_id(2), capacity, tl.num_programs(2), disable_licm=True):
         start, size, _, load_slot, _ = load_scan(short_leaves, index)
         if size > 0:
             row = start.to(tl.int64)
             key_offset = row * STRIDE + head // GROUP * DIM
             gate_offset = row * gate_stride + head
-            query = load_rows(q + key_offset, size, STRIDE, DIM)
-            key = load_rows(k + key_offset, size, STRIDE, DIM)
-            decay, beta = load_gates(a + gate_offset, b + gate_offset, rate + head, bias + head, size, gate_stride)
+            query = load_rows(q + key_offset, size, STRIDE, DIM, CACHE)
+            key = load_rows(k + key_offset, size, STRIDE, DIM, CACHE)
+            decay, beta = load_gates(
+                a + gate_offset, b + gate_offset, rate + head, bias + head, size, gate_stride, CACHE
+            )
             scores, inverse = solve(query, key, decay, beta)
+            wait_for_previous_kernel(OVERLAP)
             incoming = slot_address(scratch_states, cached_states, load_slot, HEADS * DIM * DIM)
             for part in range(tl.program_id(0), DIM // VALUES, tl.num_programs(0)):
                 state = tl.load(incoming + _state_tile(head, part * VALUES, VALUES, DIM), load_slot != NONE, 0.0)
                 value = load_rows(v + row * STRIDE + head * DIM + part * VALUES, size, STRIDE, VALUES)
                 mixed = mix(query, key, value, state, decay, beta, scores, inverse)[0]
                 _store_rows(out + (row * HEADS + head) * DIM + part * VALUES, mixed, size, HEADS, DIM)
+    end_after_previous_kernel(OVERLAP)
 
 
 @triton.jit

@@ -50,14 +50,14 @@ def _rope(
     """
     row = tl.program_id(0).to(tl.int64)
     count = tl.load(row_count)
-    wait_for_previous_kernel(OVERLAP)
-    if row >= count:
-        return
     pairs = _padded_range(PAIRS)
     key_row = tl.load(key_rows + row).to(tl.int64)
     angles = tl.load(positions + row * 3 + tl.load(axes + pairs, pairs < PAIRS, 0)) * PAIRS + pairs
     cos = tl.load(cos_table + angles, pairs < PAIRS)
     sin = tl.load(sin_table + angles, pairs < PAIRS)
+    wait_for_previous_kernel(OVERLAP)
+    if row >= count:
+        return
     offset = row * row_stride
     _rotate(q + offset, out + row * (HEADS * DIM), DIM, query_gain, eps, cos, sin, HEADS, TILE, DIM, PAIRS)
     _rotate(k + offset, keys + key_row * DIM, head_stride, key_gain, eps, cos, sin, KV_HEADS, KV_TILE, DIM, PAIRS)

@@ -10,6 +10,9 @@ from math import ceil, floor, inf
 
 from oneread.ops.types import PANEL
 
+# Up to this many rows, the programs are too few to fill the GPU, so only the latency of one program matters.
+SMALL_MICRO_BATCH = 512
+
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
@@ -115,6 +118,8 @@ class RowTile(Launch):
 class ScanTile(RowTile):
     values: int  # One program holds this many columns of the DeltaNet state. On Hopper, 32 is miscompiled.
     parent_stages: int = 1  # The first level uses these stages, since its scans are long enough to gain from them.
+    # A small micro-batch's short leaves are scanned too. Set this only where a test shows that no bit changes.
+    takes_short_leaves: bool = False
 
 
 # For each op, this names other keyword arguments for its launcher. They must give the default's bits.
@@ -139,5 +144,6 @@ class Tiles:
     rms_norm_int8: RowTile
     gated_norm_int8: RowTile
     rowwise: Launch  # This serves the norms, RoPE, conv, move_pages, add_sums, delta_step, readout and sample.
+    side_gemm: GemmTile | None = None  # This needs `overlap` and TMA, and the matrix instruction of `gemm`.
     alternatives: Alternatives = field(default_factory=dict)  # `oneread tune` chooses among these and the above.
     set_up_compiler: Callable[[], None] = lambda: None  # This is called before any of the kernels is compiled.

@@ -21,6 +21,7 @@ from torch import Tensor
 from .tables import DecodeStep, MicroBatch, Rows, Tokens
 from .types import (
     Activation,
+    DeferredSteps,
     Epilogue,
     ExpertEpilogue,
     Gates,
@@ -137,9 +138,10 @@ class Kernels:
     # pages of `kv`, which is the prefix cache as [kv heads, pages * PAGE, dim]. The other shapes are `attention`'s.
     attention_step: Callable[[Tensor, KVCache, Tensor | None, float, DecodeStep[Tensor]], Tensor]
 
-    # delta_step(q, k, v, gates, states, batch) is the delta rule for a decode step. Each row updates the state in its
-    # slot, `batch.tail_slots`, in place. The shapes are `delta_rule`'s.
-    delta_step: Callable[[Tensor, Tensor, Tensor, Gates, Slots, DecodeStep[Tensor]], Tensor]
+    # delta_step(q, k, v, gates, states, deferred, batch) is the delta rule for a decode step. Each row takes the state
+    # in its slot, `batch.tail_slots`, and repeats that slot's deferred steps on that. It then defers its own step
+    # too, or stores the state if there is no room. The bits are the same either way. The shapes are `delta_rule`'s.
+    delta_step: Callable[[Tensor, Tensor, Tensor, Gates, Slots, DeferredSteps, DecodeStep[Tensor]], Tensor]
 
     # sample(logits, draws, sampling, rows) picks int32 tokens [rows] from fp32 logits [rows, vocabulary].
     # draws [rows] are uniform integers below DRAWS. Of two equal logits, the lower token id ranks first.
@@ -159,6 +161,11 @@ class Kernels:
     # add_experts(residual, outputs, rows) adds outputs [rows, active, width] to residual [rows, width] in place, one
     # expert after another, and returns the residual.
     add_experts: Callable[[Tensor, Tensor, Rows[Tensor]], Tensor]
+
+    # side_linear(x, weight, out, rows) gives the bits of `linear` under "store", for a narrow bf16 weight and no bias.
+    # It may run at the same time as the `linear` just before it. So x must be computed, and `out` allocated, before
+    # that one is called. It is None where kernels cannot overlap.
+    side_linear: Callable[[Tensor, Tensor, Tensor, Rows[Tensor]], None] | None = None
 
     def sources(self) -> dict[str, str]:
         """Return each op's kernel set, such as {"conv": "triton"}, as the function that will run declares it.
@@ -213,8 +220,8 @@ class Kernels:
         kernels = self
         if _source(self.rope) == "triton":
             kernels = replace(kernels, rope=from_source("triton", self.rope, tile_heads=(heads, kv_heads)))
-        if _source(self.gated_norm_int8) == "triton":
-            retiled = from_source("triton", self.gated_norm_int8, tile_heads=value_heads)
+        if "triton" in (source := _source(self.gated_norm_int8)):
+            retiled = from_source(source, self.gated_norm_int8, tile_heads=value_heads)
             kernels = replace(kernels, gated_norm_int8=retiled)
         return kernels
 

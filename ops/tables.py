@@ -120,6 +120,7 @@ class MicroBatch(Tokens[Array]):
     scans: Array  # [levels, chunks, Scan]. Parents are scanned a level before their children.
     short_leaves: Array  # [chunks, Scan]
     read_rows: Array  # [reads]: the rows whose logits are wanted
+    chunks_with_reads: Array  # [chunks, Chunk]: those of `rows.chunks` that hold such a row
     reads: Rows[Array]  # This describes those rows once they are gathered. Each is a chunk of its own.
     options: Array  # [reads, 2]: the first row of the readout's weight, and the number of options
 
@@ -144,6 +145,7 @@ class DecodeStep(Tokens[Array]):
     """
 
     sequence_ids: Array  # [rows]
+    steps: Array  # [rows]: how many decode steps each row's sequence has already run
     draws: Array  # [rows]: each row's random draw for sampling
     page_counts: Array  # [rows]: how many of its pages each row sees. The last of them ends at the row's own key.
     pages: Array  # [sequence ids, capacity, Page]: the page tables

@@ -222,6 +222,22 @@ class Slots(NamedTuple):
         return self.cached[slot - CACHED_SLOT] if slot >= CACHED_SLOT else self.scratch[slot]
 
 
+class DeferredSteps(NamedTuple):
+    """For each slot of the prefix cache, the decode steps that have run since its DeltaNet state was last stored.
+
+    A step multiplies the state by its decay, and adds the outer product of its key and its update.
+    """
+
+    keys: Tensor  # [slots, steps, key heads, dim]
+    updates: Tensor  # [slots, steps, value heads, dim], fp32
+    decays: Tensor  # [slots, steps, value heads], fp32
+
+    @property
+    def capacity(self) -> int:
+        """The most steps that a sequence defers. The one after those stores the state."""
+        return self.decays.shape[1]
+
+
 MAX_TOP_K = 256
 
 

@@ -67,11 +67,14 @@ def select_platform(
     chosen = triton_kernels(device.tiles, native if deterministic else [*native, vendor.BLAS], table)
     if native and device.native and (attentions := device.native.attentions()):
         chosen = replace(chosen, attention=Attentions(device.native.name, attentions, chosen.attention))
+    if native and device.native:
+        chosen = device.native.quantisers(chosen)
     if device.native and kernels == device.native.name:
         chosen = device.native.prefer(chosen)
     if not deterministic:
         either = vendor.AttentionChoice(chosen.attention, table, chosen.sources()["attention"])
-        chosen = replace(chosen, attention=either)
+        # A vendor's GEMM may let the side GEMM start before its input is complete.
+        chosen = replace(chosen, attention=either, side_linear=None)
     return Platform(device, precision, chosen, quantization)
 
 

@@ -18,6 +18,7 @@ from oneread.kernels_triton.tiles import (
     Tiles,
     at_panel_depth,
 )
+from oneread.ops.interface import Kernels, from_source
 from oneread.ops.types import PANEL
 
 from .cuda_attentions import hopper_attentions
@@ -65,7 +66,7 @@ def find() -> Device:
             gpu.name,
             torch_device,
             hopper_tiles(gpu.multi_processor_count),
-            native=NativeKernels("cuda", gemms, attentions=attentions),
+            native=NativeKernels("cuda", gemms, attentions=attentions, quantisers=with_hopper_quantisers),
             processors=gpu.multi_processor_count,
             relatives=TUNED_HOPPERS if gpu.multi_processor_count == TUNED_PROCESSORS else (),
         )
@@ -80,6 +81,19 @@ def _max_rows(rows: int, columns: int) -> float:
     slower, even if it wins a short trial.
     """
     return 1024 if rows * columns < 256 * 128 else math.inf
+
+
+def with_hopper_quantisers(kernels: Kernels) -> Kernels:
+    """Switch to the CUDA quantising kernels. They leave unusual widths to Triton's."""
+    from oneread.kernels_cuda.quantise import Quantisers
+
+    quantisers = Quantisers(kernels)
+    return replace(
+        kernels,
+        quantise=from_source("cuda+triton", quantisers.quantise),
+        rms_norm_int8=from_source("cuda+triton", quantisers.rms_norm_int8),
+        gated_norm_int8=from_source("cuda+triton", quantisers.gated_norm_int8),
+    )
 
 
 def hopper_tiles(processors: int) -> Tiles:
@@ -130,12 +144,15 @@ def hopper_tiles(processors: int) -> Tiles:
         ),
         attention_step=AttentionTile(keys=64, warps=4, overlap=True),
         solve=RowTile(programs=12 * processors, warps=4, registers=168, overlap=True),
-        scan=ScanTile(programs=3 * processors, values=64, warps=4, parent_stages=3, overlap=True),
+        scan=ScanTile(
+            programs=3 * processors, values=64, warps=4, parent_stages=3, takes_short_leaves=True, overlap=True
+        ),
         short_leaf=ScanTile(programs=12 * processors, values=64, warps=4, registers=168, overlap=True),
         quantise=RowTile(programs=4 * processors, warps=8, stages=2, overlap=True),
         rms_norm_int8=RowTile(programs=4 * processors, warps=4, registers=128, overlap=True),
         gated_norm_int8=RowTile(programs=3 * processors, warps=8, registers=80, overlap=True),
         rowwise=Launch(warps=4, overlap=True),
+        side_gemm=tile(rows=64, columns=32, depth=256, warps=4, stages=4),
     )
 
 

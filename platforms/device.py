@@ -21,6 +21,8 @@ class NativeKernels:
     # This swaps in the kernels that run only when --kernels names this set, such as those that round differently.
     prefer: Callable[[Kernels], Kernels] = lambda kernels: kernels
     attentions: Callable[[], Sequence[AttentionCandidate]] = tuple  # This is called only if `gemms` has succeeded.
+    # This swaps in the quantising kernels that have the bits of Triton's. It is called only if `gemms` has succeeded.
+    quantisers: Callable[[Kernels], Kernels] = lambda kernels: kernels
 
 
 @dataclass(frozen=True)

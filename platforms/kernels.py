@@ -88,6 +88,7 @@ def triton_kernels(tiles: Tiles, more_gemms: Sequence[Candidate] = (), table: Tu
             rope,
             routing,
             sample,
+            side_linear,
             sums,
         )
     except ImportError as error:
@@ -138,5 +139,6 @@ def triton_kernels(tiles: Tiles, more_gemms: Sequence[Candidate] = (), table: Tu
         route=from_source("triton", routing.route, launch=tiles.rowwise),
         expert_linear=ExpertGemms(experts.expert_linear, tiles.expert_gemm),
         add_experts=from_source("triton", routing.add_experts, launch=tiles.rowwise),
+        side_linear=partial(side_linear.side_linear, tile=tiles.side_gemm) if tiles.side_gemm else None,
     )
     return with_alternatives(kernels, tiles.alternatives, table)

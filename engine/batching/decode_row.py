@@ -7,6 +7,7 @@ MAX_PROMPT_SEGMENTS = 3  # the system prefix, the state and the question; each m
 
 class DecodeRow(NamedTuple):
     sequence_id: int  # Ids start at 1. The rows that pad a batch have id 0.
+    step: int  # how many steps the sequence has already run
     slot: int  # where its DeltaNet state is
     position: int
     key_row: int  # where in the KV cache this token's key and value go

@@ -245,6 +245,7 @@ class _Writer:
     def _chunk_tables(self, draft: _MicroBatchDraft, bucket: BatchSize, first_row: int) -> dict[str, bytes]:
         """The tables that link a micro-batch's rows to what comes before them."""
         chunks: list[Chunk] = []
+        with_reads: list[Chunk] = []
         history: list[tuple[int, int]] = []  # These are `ConvInput`s, but plain tuples are quicker to make.
         scans: list[list[Scan]] = [[] for _ in range(self.layout.levels + 1)]  # The short leaves go last.
         tail_slots = [NONE] * bucket.chunks
@@ -265,7 +266,9 @@ class _Writer:
             scans[level].append(Scan(row, size, len(chunks), before.slot, slot))
             end = row + size
             starts = range(row, end, CHUNK)
-            chunks += [Chunk(at, min(CHUNK, end - at), span, piece.begin + at - row) for at in starts]
+            own = [Chunk(at, min(CHUNK, end - at), span, piece.begin + at - row) for at in starts]
+            chunks += own
+            with_reads += dict.fromkeys(own[(read.offset - piece.begin) // CHUNK] for read in piece.reads)
             history += before.history_in(first_row)
             if size > CHUNK:
                 history += [(NONE, earlier) for at in starts[1:] for earlier in range(at - HISTORY, at)]
@@ -278,6 +281,7 @@ class _Writer:
         level_bytes = scans_per_level(bucket) * len(Scan._fields) * INT_BYTES
         return {
             "chunks": _records(chunks),
+            "chunks_with_reads": _records(with_reads),
             "history": _records(history),
             "scans": b"".join([_records(level).ljust(level_bytes, b"\0") for level in scans[:-1]]),
             "short_leaves": _records(scans[-1]),

@@ -14,6 +14,7 @@ from oneread.ops.interface import ExpertGemm, Kernels
 from oneread.ops.tables import Rows, Tokens
 from oneread.ops.types import (
     Activation,
+    DeferredSteps,
     Epilogue,
     ExpertEpilogue,
     Int8Rows,
@@ -58,7 +59,7 @@ class CheckedKernels:
         wrapped: dict[str, Any] = {
             op: _CheckedOp(op, source, self) for op, source in sources.items() if source != "torch"
         }
-        return replace(self.selected, **wrapped)
+        return replace(self.selected, **wrapped, side_linear=self._side_linear if self.selected.side_linear else None)
 
     @property
     def results(self) -> list[CheckResult]:
@@ -174,6 +175,14 @@ class CheckedKernels:
             if "vendor" not in (chosen.source, other.source):
                 self._record(CheckResult("same bits", f"every {shape.precision} GEMM", gap, 0))
 
+    def _side_linear(self, x: Tensor, weight: Tensor, out: Tensor, rows: Rows[Tensor]) -> None:
+        assert self.selected.side_linear
+        live = int(rows.count)
+        expected = torch.empty_like(out)
+        self._linear(x, weight, None, expected, "store", rows)
+        self.selected.side_linear(x, weight, out.fill_(torch.nan), rows)
+        self._record(CheckResult("same bits", "every bf16 GEMM", largest_gap(out[:live], expected[:live]), 0))
+
     def _expert_linear(
         self,
         source: str,
@@ -246,18 +255,20 @@ def _fp32_copy(value: Any) -> Any:
         value = value.unpacked()
     if isinstance(value, Tensor) and value.is_floating_point():
         return value.to(torch.float32, copy=True)
-    if isinstance(value, KVCache | Slots):
+    if isinstance(value, KVCache | Slots | DeferredSteps):
         return type(value)(*map(_fp32_copy, value))
     return torch.float32 if isinstance(value, torch.dtype) else value
 
 
 def _cache_tensors(arguments: Any) -> Iterator[Tensor]:
-    """The KV cache and DeltaNet slots among an op's arguments, flattened to a row for each key, value or slot."""
+    """The caches among an op's arguments, flattened to a row for each key, value, slot or deferred step."""
     for argument in arguments:
         if isinstance(argument, KVCache):
             yield from (part.flatten(0, -2) for part in argument)
         elif isinstance(argument, Slots):
             yield from (part.flatten(1) for part in argument)
+        elif isinstance(argument, DeferredSteps):
+            yield from (part.flatten(2).flatten(0, 1) for part in argument)
 
 
 def _cache_error(actual: Tensor, expected: Tensor, before: Tensor) -> float:
@@ -269,9 +280,9 @@ def _cache_error(actual: Tensor, expected: Tensor, before: Tensor) -> float:
 
 
 def _result_error(actual: Any, expected: Any, rows: Rows[Tensor]) -> float:
+    if not isinstance(actual, Int8Rows):  # Attention may be given only some of the chunks.
+        return max((_row_error(actual[chunk], expected[chunk]) for chunk in rows.slices()), default=0.0)
     live = int(rows.count)
-    if not isinstance(actual, Int8Rows):
-        return _row_error(actual[:live], expected[:live])
     ours = joined(actual.values, actual.planes)[:live] * actual.scales[:live, None]
     theirs = joined(expected.values, expected.planes)[:live] * expected.scales[:live, None]
     error = _largest((ours - theirs).abs() / (LARGEST * expected.scales[:live, None]))

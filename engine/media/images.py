@@ -1,6 +1,5 @@
 """Reading still images as a viewer shows them: upright, in 8-bit RGB, with transparency on white."""
 
-import hashlib
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -59,10 +58,6 @@ class ImageReader:
             problem = f"decoding it would take {self.scratch_bytes} bytes of memory, over the limit of {limit}"
             raise self.source.error(f"{problem}; send it smaller, or as a JPEG or PNG", limit)
 
-    def file_hash(self) -> bytes | None:
-        """Return None if the image did not come as a file."""
-        return self.file and hashlib.sha256(self.file).digest()
-
     def decode(self) -> Pixels:
         image = self._loaded()
         with self._refusing():
@@ -101,8 +96,6 @@ class ImageReader:
     def _loaded(self) -> Image.Image:
         with self._refusing():
             image = self._open()
-            if self.file and image.format in ("JPEG", "MPO") and image.mode == "RGB":
-                _use_huge_pages(image)
             image.load()
         if _turned_size(image, self._orientation) != self.size:
             raise self.source.error("the image is damaged: it is not of the size that its header gives")
@@ -143,17 +136,6 @@ def check_size(size: Size, max_pixels: int, source: MediaSource) -> None:
     if max(size) > MAX_ASPECT_RATIO * min(size):
         problem = f"it is {width} x {height}, and one side may be at most {MAX_ASPECT_RATIO} times the other"
         raise source.error(problem, MAX_ASPECT_RATIO)
-
-
-def _use_huge_pages(image: Image.Image) -> None:
-    """Have an RGB image decode into memory of numpy's, which asks Linux for huge pages.
-
-    In Pillow's own, faulting in each small page adds a third to a large JPEG's time. `Image.frombuffer` makes this same
-    call, but only for modes whose raw form has four bytes to a pixel, as RGB has in Pillow's memory.
-    """
-    pixels = np.zeros((image.height, image.width, 4), np.uint8)
-    layout = "RGB", pixels.strides[0], 1  # The last says that the top row comes first.
-    image.im = Image.core.map_buffer(pixels, image.size, "raw", 0, layout)  # type: ignore[attr-defined]
 
 
 def _was_closed(image: Image.Image, error: Exception) -> bool:

@@ -35,8 +35,7 @@ class BandResizer:
         width = size[1]
         count = thread_count(min(width // CELL, source[0] * width // SMALLEST_STRIP_PIXELS))
         edges = pairwise(width * index // count for index in range(count + 1))
-        room = np.empty((width, source[0], 4), np.uint8)  # In one piece, it is large enough to get huge pages.
-        self._strips = [(slice(left, right), room[left:right].reshape(source[0], -1, 4)) for left, right in edges]
+        self._strips = [(slice(left, right), np.empty((source[0], right - left, 4), np.uint8)) for left, right in edges]
 
     def add(self, top: int, band: Image.Image) -> None:
         """Take the RGB rows from `top` down. Several threads may add bands at once."""

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -56,9 +57,12 @@ class Layer:
         self.mixer.copy_pages(workspace, batch)
         for index, micro_batch in enumerate(micro_batches):
             h = hidden[index]
-            mixed = yield from self.mixer.mix(projected.popleft(), workspace, micro_batch)
             rows = micro_batch.rows
-            if reads_only and isinstance(micro_batch, MicroBatch):
+            if not (reads_only and isinstance(micro_batch, MicroBatch)):
+                mixed = yield from self.mixer.mix(projected.popleft(), workspace, micro_batch, rows)
+            else:
+                wanted = replace(rows, chunks=micro_batch.chunks_with_reads)
+                mixed = yield from self.mixer.mix(projected.popleft(), workspace, micro_batch, wanted)
                 h = h.index_select(0, micro_batch.read_rows)
                 mixed = mixed.index_select(0, micro_batch.read_rows)
                 rows = micro_batch.reads

@@ -34,6 +34,19 @@ class Linear:
         self.platform.kernels.linear(self.method.operand(x, rows), self.weight, self.bias, out, epilogue, rows)
         return out
 
+    def beside(self, narrow: "Linear", x: Activation, rows: Rows[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return this layer's output, and that of a narrow unquantised layer, which runs at the same time if it can."""
+        side_linear = self.platform.kernels.side_linear
+        if not side_linear:
+            return self(x, rows), narrow(x, rows)
+        plain = narrow.method.operand(x, rows)
+        assert isinstance(plain, Tensor)
+        assert isinstance(narrow.weight, Tensor)
+        narrow_out = self.platform.empty(len(x), narrow.outputs)
+        out = self(x, rows)
+        side_linear(plain, narrow.weight, narrow_out, rows)
+        return out, narrow_out
+
     def add_to(self, residual: Tensor, x: Activation, rows: Rows[Tensor]) -> None:
         """Add the layer's output to the fp32 residual, in place."""
         self.platform.kernels.linear(self.method.operand(x, rows), self.weight, self.bias, residual, "add", rows)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from oneread.engine.resumable import Resumable
-from oneread.ops.tables import HISTORY, PAGE, Batch, DecodeStep, MicroBatch
-from oneread.ops.types import Activation, Gates, HeadNorm, KVCache, Rotary, Slots
+from oneread.ops.tables import HISTORY, PAGE, Batch, DecodeStep, MicroBatch, Rows
+from oneread.ops.types import Activation, DeferredSteps, Gates, HeadNorm, KVCache, Rotary, Slots
 from oneread.platforms import Platform
 
 from .config import DecoderConfig
@@ -31,6 +31,9 @@ AnyMicroBatch = MicroBatch[Tensor] | DecodeStep[Tensor]
 # A kernel cannot be interrupted, and attention's time grows with its keys. So a long prefill launches it in slices, in
 # which each of the GPU's processors goes through about this many keys.
 KEYS_PER_SLICE = 163_840
+# With many sequences, a GPU spends much of a decode step on moving DeltaNet's states. So after each step that stores a
+# state, this many only read it.
+DEFERRED_STEPS = 3
 
 
 class Mixer(Protocol[Workspace, Projected]):
@@ -52,8 +55,10 @@ class Mixer(Protocol[Workspace, Projected]):
     def copy_pages(self, workspace: Workspace, batch: AnyBatch) -> None:
         """Copy keys and values to and from the prefix cache. This runs between the two phases."""
 
-    def mix(self, projected: Projected, workspace: Workspace, micro_batch: AnyMicroBatch) -> Resumable[Activation]:
-        """Return the input of `out`, as [rows, heads * dim]."""
+    def mix(
+        self, projected: Projected, workspace: Workspace, micro_batch: AnyMicroBatch, wanted: Rows[Tensor]
+    ) -> Resumable[Activation]:
+        """Return the input of `out`, as [rows, heads * dim]. It may leave out the rows that are in no wanted chunk."""
 
 
 class AttentionWorkspace(NamedTuple):
@@ -108,17 +113,20 @@ class Attention:
             self.kernels.move_pages(workspace.kv, self.pages, batch.page_copies)
 
     def mix(
-        self, projected: tuple[Tensor, Tensor | None], workspace: AttentionWorkspace, micro_batch: AnyMicroBatch
+        self,
+        projected: tuple[Tensor, Tensor | None],
+        workspace: AttentionWorkspace,
+        micro_batch: AnyMicroBatch,
+        wanted: Rows[Tensor],
     ) -> Resumable[Tensor]:
         q, gate = projected
         scale = self.dim**-0.5
         if isinstance(micro_batch, DecodeStep):
             return self.kernels.attention_step(q, workspace.kv, gate, scale, micro_batch).flatten(1)
         assert workspace.spans is not None
-        rows = micro_batch.rows
         out = torch.empty_like(q)
-        for chunks in rows.chunks.split(workspace.slice_chunks or len(rows.chunks)):
-            self.kernels.attention(q, workspace.kv, gate, scale, workspace.spans, replace(rows, chunks=chunks), out)
+        for chunks in wanted.chunks.split(workspace.slice_chunks or len(wanted.chunks)):
+            self.kernels.attention(q, workspace.kv, gate, scale, workspace.spans, replace(wanted, chunks=chunks), out)
             yield
         return out.flatten(1)
 
@@ -173,10 +181,11 @@ class DeltaNet:
         self.decay_bias = plain("dt_bias").float()
         self.gain = plain("norm.weight").float()  # Unlike the other norms, this one has no norm_offset.
         self.bytes_per_row = (self.qkv_z.outputs + self.a_b.outputs) * platform.dtype.itemsize
-        self.bytes_per_slot = sum(part.nbytes for part in self._slots(1))
+        self.bytes_per_slot = sum(part.nbytes for part in (*self._slots(1), *self._deferred_steps(1)))
 
     def reserve(self, slots: int, pages: int) -> None:
         self.cached = self._slots(slots)
+        self.deferred = self._deferred_steps(slots)
 
     def allocate(self, batch: AnyBatch) -> DeltaNetWorkspace:
         scratch = self._slots(0 if isinstance(batch, DecodeStep) else batch.slot_capacity)
@@ -185,21 +194,26 @@ class DeltaNet:
     def project(
         self, x: Activation, workspace: DeltaNetWorkspace, micro_batch: AnyMicroBatch
     ) -> tuple[Tensor, Tensor, Gates]:
-        a, b = self.a_b(x, micro_batch.rows).unflatten(1, (2, -1))[..., self.local_gates].unbind(1)
-        qkv, z = self.qkv_z(x, micro_batch.rows).unflatten(1, (-1, self.dim)).tensor_split([-self.heads], 1)
+        qkv_z, a_b = self.qkv_z.beside(self.a_b, x, micro_batch.rows)
+        a, b = a_b.unflatten(1, (2, -1))[..., self.local_gates].unbind(1)
+        qkv, z = qkv_z.unflatten(1, (-1, self.dim)).tensor_split([-self.heads], 1)
         return qkv, z, Gates(a, b, self.decay_rate, self.decay_bias)
 
     def copy_pages(self, workspace: DeltaNetWorkspace, batch: AnyBatch) -> None:
         """DeltaNet has no pages, and its kernels use the prefix cache's slots in place."""
 
     def mix(
-        self, projected: tuple[Tensor, Tensor, Gates], workspace: DeltaNetWorkspace, micro_batch: AnyMicroBatch
+        self,
+        projected: tuple[Tensor, Tensor, Gates],
+        workspace: DeltaNetWorkspace,
+        micro_batch: AnyMicroBatch,
+        wanted: Rows[Tensor],
     ) -> Resumable[Activation]:
         qkv, z, gates = projected
         qkv = self.kernels.conv(qkv, workspace.tails, self.taps, 2 * self.key_heads, micro_batch)
         q, k, v = qkv.split_with_sizes([self.key_heads, self.key_heads, self.heads], 1)
         if isinstance(micro_batch, DecodeStep):
-            mixed = self.kernels.delta_step(q, k, v, gates, workspace.states, micro_batch)
+            mixed = self.kernels.delta_step(q, k, v, gates, workspace.states, self.deferred, micro_batch)
         else:
             mixed = self.kernels.delta_rule(q, k, v, gates, workspace.states, micro_batch)
         yield
@@ -211,3 +225,11 @@ class DeltaNet:
     def _slots(self, count: int) -> tuple[Tensor, Tensor]:
         tails = self.platform.empty(count, HISTORY, *self.taps.shape[1:])
         return tails, self.gain.new_empty(count, self.heads, self.dim, self.dim)
+
+    def _deferred_steps(self, slots: int) -> DeferredSteps:
+        shape = (slots, DEFERRED_STEPS if self.platform.compiled else 0)
+        return DeferredSteps(
+            keys=self.platform.empty(*shape, self.key_heads, self.dim),
+            updates=self.gain.new_empty(*shape, self.heads, self.dim),
+            decays=self.gain.new_empty(*shape, self.heads),
+        )

@@ -53,7 +53,7 @@ class _DecodeBatch:
     """The tables, and perhaps the graph, of a decode step with up to `size` sequences."""
 
     def __init__(self, decoder: Decoder, size: int, tokens: Tensor, pages: Tensor) -> None:
-        own = dict.fromkeys(("sequence_ids", "draws", "page_counts"), (size,))
+        own = dict.fromkeys(("sequence_ids", "steps", "draws", "page_counts"), (size,))
         [self._places], length = lay_out([token_shapes(size, size) | own])
         self.size = size
         self.tables = tokens.new_zeros(length)
@@ -70,7 +70,7 @@ class _DecodeBatch:
         flat = np.zeros(len(self.tables), np.int32)
         count = len(rows)
         live = {name: table[:count] for name, table in views(flat, self._places).items()}
-        sequence_ids, slots, positions, key_rows, pages, draws = np.array(rows).T
+        sequence_ids, steps, slots, positions, key_rows, pages, draws = np.array(rows).T
         live["row_count"][0] = count
         live["chunks"][:, 0] = range(count)
         live["chunks"][:, 1] = 1
@@ -80,6 +80,7 @@ class _DecodeBatch:
         live["history"][..., 1] = range(HISTORY)
         live["tail_slots"][:] = CACHED_SLOT + slots
         live["sequence_ids"][:] = sequence_ids
+        live["steps"][:] = steps
         live["draws"][:] = draws
         live["page_counts"][:] = pages
         return flat

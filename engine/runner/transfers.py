@@ -17,9 +17,8 @@ class Download(NamedTuple):
 
 def staged(array: np.ndarray, device: torch.device) -> Tensor:
     """A copy in host memory, from which `copy_` with `non_blocking` can reach the device without waiting."""
-    tensor = torch.empty_like(torch.from_numpy(array), pin_memory=device.type != "cpu")
-    tensor.numpy()[...] = array  # torch would share a large copy among threads, and wait for the slowest.
-    return tensor
+    tensor = torch.from_numpy(array)
+    return tensor.clone() if device.type == "cpu" else tensor.pin_memory()
 
 
 class StagingBuffer:

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,9 +9,9 @@ import torch
 from torch import Tensor
 
 from oneread.engine.batching.layout import Layout
-from oneread.engine.batching.planner import Plan, plan
+from oneread.engine.batching.planner import plan
 from oneread.engine.batching.segments import BatchSize, Segment
-from oneread.engine.media.picture import CELL, MAX_PATCHES, MERGE, Picture, Size
+from oneread.engine.media.picture import CELL, MAX_PATCHES, MERGE, Picture
 from oneread.engine.media.pixels import in_token_order
 from oneread.engine.model.vision import VisionTower
 from oneread.engine.model.vision_config import VisionConfig
@@ -27,7 +26,6 @@ from .transfers import staged
 from .vision_graph import VisionGraph
 
 CACHE_BYTES = 512 * 2**20
-RECENT_PLANS = 16  # These are kept, because the frames of one camera all have the same plan.
 # Every eager batch has this one capacity, so no new size of picture compiles a kernel. Surplus programs return at once.
 CAPACITY = BatchSize(MAX_PATCHES, 2 * MAX_PATCHES // CHUNK, reads=1)
 # Graphs have these smaller ones too, so that the GEMMs' tiles suit the batch. They are few, as each slows start-up.
@@ -76,7 +74,7 @@ class VisionRunner:
             self._buckets = [*SMALLER_BUCKETS, CAPACITY]
             hidden = SharedHidden(CAPACITY.rows, self.tower.config.hidden_size, self.device)
             for bucket in reversed(self._buckets):
-                planned = _plan((blank.grid,), (bucket,))
+                planned = plan([_patch_segment(blank)], [bucket])
                 self.graphs[planned.layout] = VisionGraph(self.tower, planned, hidden)
             capturer.capture([stage for graph in self.graphs.values() for stage in graph.stages])
         for bucket in self._buckets:  # The patch embedding is in no graph, and its tile depends on the bucket.
@@ -84,7 +82,7 @@ class VisionRunner:
 
     def _run(self, pictures: Sequence[Picture], buckets: Sequence[BatchSize]) -> Resumable[list[Tensor]]:
         frames = [self._upload(picture.frames) for picture in pictures]
-        planned = _plan(tuple(picture.grid for picture in pictures), tuple(buckets))
+        planned = plan([_patch_segment(picture) for picture in pictures], buckets)
         if self.graphs:
             tokens = yield from self.graphs[planned.layout].replay(planned.tables, frames)
         else:
@@ -124,15 +122,9 @@ def _batches(pictures: Sequence[Picture]) -> Iterator[list[Picture]]:
         yield batch
 
 
-@lru_cache(RECENT_PLANS)
-def _plan(grids: tuple[Size, ...], buckets: tuple[BatchSize, ...]) -> Plan:
-    """The plan is shared, so its tables must not be changed."""
-    return plan(list(map(_patch_segment, grids)), buckets)
-
-
-def _patch_segment(grid: Size) -> Segment:
+def _patch_segment(picture: Picture) -> Segment:
     """The tower reads a picture as one bidirectional segment. A patch's position is (0, its row, its column)."""
-    rows, columns = grid
+    rows, columns = picture.grid
     places = np.indices((1, rows * MERGE, columns * MERGE), np.int32)[:, 0].transpose(1, 2, 0)
     positions = in_token_order(torch.from_numpy(places)).numpy()
     return Segment(np.zeros(len(positions), np.int32), positions, causal=False)

@@ -53,6 +53,7 @@ class _Sequence:
         self.steps_launched += 1
         return DecodeRow(
             self.id,
+            step,
             own_entry.slot,
             position=int(self.leaf.positions[-1, 0]) + 1 + step,
             key_row=own_entry.pages[page] * PAGE + offset,

@@ -117,7 +117,9 @@ def test_nvidia_kernels_use_tensor_cores_and_fit_shared_memory(target, instructi
         is_small = name == "_attend" or (name == "_quantise" and kernel["constants"]["HEAD"] < 64)
         if name in ("_quantise", "_solve", "_short_leaf") and not is_small:
             used -= {"mma"} - {instruction}
-        assert used == ({"mma" if is_small else instruction} if name in MATRIX_KERNELS else set()), kernel
+        assert used == ({"mma" if is_small else instruction} if name in MATRIX_KERNELS | {"_side_gemm"} else set()), (
+            kernel
+        )
         assert kernel["shared_bytes"] <= limit, kernel
 
 

@@ -63,6 +63,18 @@ def test_attention_compiles_to_overlapped_products_with_no_spills(tmp_path, ever
         assert "gsb0, 0x1" in dump, tile
 
 
+@pytest.mark.nvidia_compile
+@pytest.mark.parametrize(("op", "width"), [("quantise", 17408), ("rms_norm_int8", 5120), ("gated_norm_int8", 6144)])
+def test_the_quantisers_compile_and_hardly_spill(tmp_path, op, width):
+    from oneread.kernels_cuda.quantise import cubin
+
+    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    path = tmp_path / "kernel.cubin"
+    path.write_bytes(cubin(op, width, planes=1))
+    usage = subprocess.run([tool, "-res-usage", path], capture_output=True, text=True, check=True).stdout
+    assert int(re.search(r"STACK:(\d+)", usage)[1]) <= 16
+
+
 def test_a_cubin_is_cached_by_its_source_and_a_fault_is_reported(monkeypatch, tmp_path):
     monkeypatch.setattr(storage, "cache_folder", lambda: tmp_path)
     source = '#include "value.h"\nextern "C" __global__ void store(int* out) { *out = VALUE; }'

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from oneread.kernels_torch.linear import linear
+from oneread.platforms import cuda, select_platform
 from oneread.platforms.kernels import triton_kernels
 from support.tensors import DEVICE, activation, assert_rows_close, product, random
 from support.trees import segment, tables
@@ -27,6 +28,21 @@ def test_every_tile_is_right(kernels, micro_batch, epilogue, tolerance):
         actual = product(gemm, x, weight, epilogue, micro_batch.rows)
         assert_rows_close(actual, expected, micro_batch.rows, tolerance)
         assert (actual[int(micro_batch.rows.count) :] == 1).all()
+
+
+@pytest.mark.parametrize("columns", [8, 96])
+def test_the_side_gemm_gives_the_same_bits(micro_batch, columns):
+    tiles = select_platform("auto", "triton", "auto").device.tiles if DEVICE == "cuda" else cuda.hopper_tiles(132)
+    kernels = triton_kernels(tiles)
+    if not kernels.side_linear:
+        pytest.skip("needs a Hopper GPU")
+    x = activation(micro_batch, 320)
+    weight = random(columns, 320) / 18
+    expected = product(kernels.linear, x, weight, "store", micro_batch.rows)
+    actual = torch.ones_like(expected)
+    kernels.side_linear(x, weight, actual, micro_batch.rows)
+    # The interpreter sums with numpy, whose order depends on a tile's shape.
+    torch.testing.assert_close(actual, expected, rtol=0 if DEVICE == "cuda" else 2**-7, atol=0)
 
 
 def test_a_product_in_two_stripes_has_the_same_bits(tiles, kernels, micro_batch):

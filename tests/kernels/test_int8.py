@@ -82,6 +82,27 @@ def test_norms_that_quantise(kernels, width, heads):
     assert_same_steps(kernels.gated_norm_int8(*gated), int8.gated_norm_int8(*gated), micro_batch.rows)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "planes"), [(1024, 1), (2560, 2), (4096, 1), (5120, 1), (6144, 2), (17408, 1)])
+def test_the_default_quantisers_give_the_bits_of_tritons(width, planes):
+    [micro_batch] = tables([segment(1000)], DEVICE).micro_batches
+    rows = replace(micro_batch.rows, planes=planes)
+    # Magnitudes that lie far apart make a sum depend on its order.
+    x = activation(micro_batch, width, dtype=torch.float32) * (3 * activation(micro_batch, width)).exp()
+    gain = random(width, dtype=torch.float32)
+    gate = activation(micro_batch, width // 128 + 2, 128)[:, 2:]
+
+    def results(kernels):
+        normed = kernels.rms_norm_int8(x, gain, 1e-6, torch.bfloat16, True, rows)
+        gated = kernels.gated_norm_int8(x.bfloat16().unflatten(1, (-1, 128)), gate, gain[:128], 1e-6, rows)
+        yield normed.source[:1000]
+        for out in normed, gated, kernels.quantise(x.bfloat16(), rows, normed.scales):
+            yield from (out.values[: 1000 * planes], out.scales[:1000])
+
+    default, triton = (results(select_platform("auto", name, "auto").kernels) for name in ("auto", "triton"))
+    assert list(map(torch.equal, default, triton)) == [True] * 7
+
+
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 def test_every_triton_tile_is_exact(kernels, micro_batch, epilogue):
     x, weight = operands(micro_batch, 304, 320)

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from oneread.kernels_torch import int8
 from oneread.kernels_torch.linear import linear
 from oneread.ops.tables import DRAWS, HISTORY, PAGE, Rows
-from oneread.ops.types import Gates, KVCache, Sampling, Slots
+from oneread.ops.types import DeferredSteps, Gates, KVCache, Sampling, Slots
 from oneread.platforms import select_platform
 from oneread.platforms.kernels import torch_kernels
-from support.tensors import DEVICE, activation, assert_rows_close, product, random
+from support.tensors import DEVICE, activation, assert_rows_close, deferred_steps, product, random
 from support.trees import step_of
 
 REFERENCE = torch_kernels()
@@ -36,24 +36,33 @@ def test_attention_step(kernels, step, heads, kv_heads, dim, gated):
     assert_rows_close(kernels.attention_step(q, *arguments), REFERENCE.attention_step(q.float(), *arguments), step.rows)
 
 
-def test_conv_and_delta_step_update_their_own_slots(kernels, step):
+def test_conv_updates_its_own_slots(kernels, step):
     tails = random(4, HISTORY, 8, 128)
-    states = random(4, 4, 128, 128, dtype=torch.float32) / 8
-    ours, theirs = ([Slots(*[tensor.clone()] * 2) for tensor in (tails, states)] for _ in range(2))
+    ours, theirs = (Slots(*[tails.clone()] * 2) for _ in range(2))
     x = activation(step, 9, 128)[:, :8]
     taps = random(4, 8, 128, dtype=torch.float32)
-    qkv = kernels.conv(x, ours[0], taps, 4, step)
-    assert_rows_close(qkv, REFERENCE.conv(x.float(), theirs[0], taps, 4, step), step.rows)
-    assert torch.equal(ours[0].cached, theirs[0].cached)
+    assert_rows_close(kernels.conv(x, ours, taps, 4, step), REFERENCE.conv(x.float(), theirs, taps, 4, step), step.rows)
+    assert torch.equal(ours.cached, theirs.cached)
 
+
+def test_delta_step_gives_the_same_bits_when_it_defers_its_stores(kernels):
+    start = random(4, 4, 64, 64, dtype=torch.float32) / 8
+    deferring, storing, theirs = (Slots(*[start.clone()] * 2) for _ in range(3))
+    deferred = deferred_steps(4, 2, 2, 4, 64)
+    no_room = DeferredSteps(*(part[:, :0] for part in deferred))
     rate = -torch.tensor([1e-3, 0.03, 1.0, 20.0], device=DEVICE)
     bias = torch.tensor([0.0, 1, 0, -9], device=DEVICE)
-    q, k, v = qkv.split([2, 2, 4], 1)
-    gates = Gates(*activation(step, 8).split(4, 1), rate, bias)
-    expected = REFERENCE.delta_step(q, k, v.float(), gates, theirs[1], step)
-    assert_rows_close(kernels.delta_step(q, k, v, gates, ours[1], step), expected, step.rows)
-    torch.testing.assert_close(ours[1].cached, theirs[1].cached, rtol=1e-5, atol=1e-5)
-    assert (ours[1].cached == states).flatten(1).all(1).tolist() == [True, False, False, False]
+    for index in range(3):
+        assert torch.equal(deferring.cached, start)
+        step = step_of(SEEN[:2], capacity=3, steps=[index, index + 3])
+        q, k, v = F.normalize(activation(step, 8, 64), dim=-1).split([2, 2, 4], 1)
+        gates = Gates(*activation(step, 8).split(4, 1), rate, bias)
+        actual = kernels.delta_step(q, k, v, gates, deferring, deferred, step)
+        assert torch.equal(actual[:2], kernels.delta_step(q, k, v, gates, storing, no_room, step)[:2])
+        assert_rows_close(actual, REFERENCE.delta_step(q, k, v.float(), gates, theirs, no_room, step), step.rows)
+    assert torch.equal(deferring.cached, storing.cached)
+    torch.testing.assert_close(deferring.cached, theirs.cached, rtol=1e-5, atol=1e-5)
+    assert (deferring.cached == start).flatten(1).all(1).tolist() == [True, False, False, True]
 
 
 @pytest.mark.parametrize("sampling", [Sampling(0.6, 20, 0.95), Sampling(1.0, 1, 1.0), Sampling(3.0, 5, 0.5)], ids=str)

@@ -4,7 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from oneread.engine.batching.planner import plan
 from oneread.engine.batching.prefix_cache import CachePlan, Entry
+from oneread.engine.batching.segments import BatchSize
+from oneread.kernels_triton.tiles import SMALL_MICRO_BATCH
 from oneread.ops.tables import HISTORY, PAGE
 from oneread.ops.types import Gates, HeadNorm, KVCache, Rotary, Slots
 from oneread.platforms.kernels import torch_kernels
@@ -151,6 +154,26 @@ def test_delta_rule(kernels, keys, dim):
     written = ~theirs.isnan().flatten(1).any(1)
     assert written.sum() == 6  # There are four parents, and two of them are cut by a micro-batch boundary.
     assert_rows_close(ours[written], theirs[written], tolerance=2**-6)
+
+
+def test_delta_net_gives_a_small_micro_batch_the_bits_of_a_large_one(kernels):
+    """Their rows are dealt out to programs differently, and their short leaves may go to different kernels."""
+    live = 70
+    x = random(live, 3, 128)
+    gate_inputs = random(live, 2)
+    taps = random(4, 3, 128, dtype=torch.float32)
+    rate = torch.tensor([-0.03], device=DEVICE)
+
+    def mixed(rows):
+        planned = plan([segment(10, segment(58)), segment(2)], [BatchSize(rows, 4, 4)])
+        [micro_batch] = planned.layout.view(torch.from_numpy(planned.tables).to(DEVICE)).micro_batches
+        tails = Slots(*x.new_zeros(2, 1, HISTORY, 3, 128))
+        states = Slots(*taps.new_zeros(2, 1, 1, 128, 128))
+        qkv = kernels.conv(F.pad(x, (0, 0, 0, 0, 0, rows - live)), tails, taps, 2, micro_batch)
+        gates = Gates(*F.pad(gate_inputs, (0, 0, 0, rows - live)).split(1, 1), rate, -rate)
+        return torch.cat([qkv, kernels.delta_rule(*qkv.split(1, 1), gates, states, micro_batch)], 1)[:live]
+
+    assert torch.equal(mixed(SMALL_MICRO_BATCH), mixed(SMALL_MICRO_BATCH + 64))
 
 
 def test_readout(kernels):

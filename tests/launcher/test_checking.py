@@ -60,10 +60,11 @@ def plant(monkeypatch):
     monkeypatch.setattr(cpu, "find", lambda: device)
     monkeypatch.setattr(encoder, "CAPACITY", BatchSize(320, 10, 1))
 
-    def plant(native=None, **faults):
-        ops = {}
+    def plant(native=None, side_linear=None, **faults):
+        ops = {"side_linear": side_linear}
         right = torch_kernels()
-        for op, kernel in vars(right).items():
+        for op in right.sources():
+            kernel = getattr(right, op)
             ops[op] = partial(untiled, partial(faults[op], kernel) if op in faults else kernel)
             ops[op].source = "triton"
         gemms = [Candidate("triton", "any", precision, ops["linear"]) for precision in ("bf16", "int8", *CODE_BITS)]
@@ -92,7 +93,9 @@ def test_with_no_model_every_op_is_checked_in_both_precisions(plant):
     plant()
     status, rows = check(*FLAGS)
     assert (status, {row[3] for row in rows}) == (0, {"ok"})
-    assert {name.partition(",")[0] for _, name, _, _ in rows} == {*vars(torch_kernels()), "same bits"} - {"add_sums"}
+    assert {name.partition(",")[0] for _, name, _, _ in rows} == {*torch_kernels().sources(), "same bits"} - {
+        "add_sums"
+    }
     assert {row[0] for row in rows} == {"bfloat16", "int8", *CODE_BITS}
 
 
@@ -120,8 +123,8 @@ def stores_keys_as_values(kernel, q, k, v, *rest):
     return kernel(q, k, k, *rest)
 
 
-def stores_no_state(kernel, q, k, v, gates, states, micro_batch):
-    return kernel(q, k, v, gates, states._replace(cached=states.cached.clone()), micro_batch)
+def stores_no_state(kernel, q, k, v, gates, states, *rest):
+    return kernel(q, k, v, gates, states._replace(cached=states.cached.clone()), *rest)
 
 
 def loses_the_history(kernel, x, tails, taps, unit_heads, micro_batch):
@@ -159,6 +162,16 @@ FAULTS = {
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory):
     return write_divisible(tmp_path_factory.mktemp("checking") / "thinker")
+
+
+@pytest.mark.parametrize(("factor", "failed"), [(1, set()), (1.01, {("same bits", "every bf16 GEMM")})])
+def test_the_side_gemm_must_give_the_bits_of_the_others(plant, tiny, factor, failed):
+    def side_linear(x, weight, out, rows):
+        torch_kernels().linear(x, weight, None, out, "store", rows)
+        out *= factor
+
+    plant(side_linear=side_linear)
+    assert failures(tiny, *FLAGS) == failed
 
 
 def test_a_ranks_own_ops_are_checked_too(plant, thinker):

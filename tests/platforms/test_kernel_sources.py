@@ -23,7 +23,8 @@ def test_a_kernel_that_moves_keeps_its_source_and_a_cpu_stays_uncompiled(monkeyp
 
 
 def test_every_op_has_a_source():
-    assert len(torch_kernels().sources()) == len(fields(Kernels))
+    # The side GEMM is left out, because it has the bits of `linear`.
+    assert {*torch_kernels().sources(), "side_linear"} == {field.name for field in fields(Kernels)}
 
 
 def test_a_ranks_kernels_keep_their_sources_and_take_the_whole_models_heads():

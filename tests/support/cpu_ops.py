@@ -12,7 +12,7 @@ from oneread.engine.batching.prefix_cache import CachePlan, Entry
 from oneread.kernels_cpu.weights import in_strips
 from oneread.kernels_torch import int8, packed
 from oneread.ops.tables import HISTORY, PAGE, Chunk, Rows
-from oneread.ops.types import Gates, HeadNorm, KVCache, Rotary, Slots
+from oneread.ops.types import DeferredSteps, Gates, HeadNorm, KVCache, Rotary, Slots
 from support.trees import segment, step_of, tables
 
 TREES = [
@@ -164,11 +164,16 @@ def delta_rule(inputs, dim):
     bias = torch.tensor([0.0, 1, 0, -9])
     kernels = inputs.kernels
     results = []
-    for op, tokens in [*((kernels.delta_rule, each) for each in batch.micro_batches), (kernels.delta_step, _step())]:
+    no_room = DeferredSteps(*torch.empty(3, len(states.cached), 0, 0))
+    calls = [
+        *((kernels.delta_rule, (), each) for each in batch.micro_batches),
+        (kernels.delta_step, [no_room], _step()),
+    ]
+    for op, deferred, tokens in calls:
         qkv = inputs.activation(tokens.rows, 8, dim)
         qkv[:, :4] = F.normalize(qkv[:, :4].float(), dim=-1).bfloat16()
         gates = Gates(*inputs.activation(tokens.rows, 8).split(4, 1), rate, bias)
-        results.append(op(*qkv.split([2, 2, 4], 1), gates, states, tokens)[: int(tokens.rows.count)])
+        results.append(op(*qkv.split([2, 2, 4], 1), gates, states, *deferred, tokens)[: int(tokens.rows.count)])
     return [*results, *states]
 
 

@@ -2,6 +2,8 @@
 
 import torch
 
+from oneread.ops.types import DeferredSteps
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -32,3 +34,9 @@ def product(gemm, x, weight, epilogue, rows, bias=None, dtype=torch.bfloat16):
     out = torch.ones(len(x), columns, dtype=torch.float32 if epilogue == "add" else dtype, device=DEVICE)
     gemm(x, weight, bias, out, epilogue, rows)
     return out
+
+
+def deferred_steps(slots, capacity, key_heads, heads, dim):
+    """Returns room for deferred steps, filled with NaN."""
+    updates = torch.full((slots, capacity, heads, dim), torch.nan, device=DEVICE)
+    return DeferredSteps(updates[:, :, :key_heads].bfloat16().contiguous(), updates, updates[..., 0].contiguous())

@@ -25,7 +25,7 @@ def tables(trees, device="cpu", max_rows=1024, cache_plan=None):
     return planned.layout.view(torch.from_numpy(planned.tables).to(device))
 
 
-def step_of(seen, capacity):
+def step_of(seen, capacity, steps=(0,)):
     """Returns a decode step whose row i has sequence id and slot i + 1, and sees the (page, size) pairs in seen[i]."""
 
     def table(rows):
@@ -43,6 +43,7 @@ def step_of(seen, capacity):
         history=table([(CACHED_SLOT + sequence_id, row) for row in range(HISTORY)] for sequence_id in sequence_ids),
         tail_slots=table(CACHED_SLOT + sequence_id for sequence_id in sequence_ids),
         sequence_ids=table(sequence_ids),
+        steps=table(steps),
         draws=table([0]),
         page_counts=table(map(len, seen)),
         pages=pages,

@@ -54,6 +54,12 @@ def test_segments_are_packed_in_order_on_their_own_chunk_grid(trees, max_rows):
         for row in micro_batch.read_rows[: micro_batch.reads.count[0]]
     ]
     assert reads == [span.start + span.size - 1 for span, node in zip(spans, segments, strict=True) if node.reads]
+    with_reads = [
+        (micro_batch.first_row, chunk)
+        for micro_batch in batch.micro_batches
+        for chunk in replace(micro_batch.rows, chunks=micro_batch.chunks_with_reads).live_chunks()
+    ]
+    assert with_reads == [(first, chunk) for first, chunk in chunks if first + chunk.start + chunk.size - 1 in reads]
 
 
 @quick

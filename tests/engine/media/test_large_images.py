@@ -88,14 +88,6 @@ def test_every_shape(source, size, monkeypatch):
     check(saved(noise(*source[::-1], "RGB")), size, monkeypatch)
 
 
-@pytest.mark.parametrize("progressive", [False, True])
-def test_a_jpeg_that_is_decoded_into_our_memory_has_pillows_pixels(progressive, monkeypatch):
-    data = saved(noise(151, 101, "RGB"), "JPEG", progressive=progressive)
-    reader = images.ImageReader(MediaSource(("images", 0), data, False, None))
-    assert np.array_equal(reader.decode(), Image.open(io.BytesIO(data)))
-    check(data, (32, 64), monkeypatch)
-
-
 def cmyk_profile():
     """An ICC profile with one table from CMYK to Lab, which has a random colour at each of its 16 corners."""
     ramp = bytes(range(256))
