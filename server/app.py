@@ -1,4 +1,4 @@
-"""The app. It gives a request an id, checks access, paces bursts, calls the route, and turns a crash into a 500.
+"""The ASGI app. It gives a request an id, checks access, paces bursts, calls the route, and turns a crash into a 500.
 
 It uses no web framework, because a framework's layers take as long as all the rest of the HTTP path.
 """
@@ -10,6 +10,8 @@ import re
 import time
 from collections.abc import Mapping
 
+from uvicorn._types import ASGIReceiveCallable, ASGISendCallable, HTTPScope
+
 from oneread.engine.decisions.caller import Caller
 from oneread.engine.decisions.errors import RequestError
 from oneread.errors import describe_fault
@@ -19,7 +21,7 @@ from .access import Access
 from .access_log import AccessLine, AccessLog
 from .cors import is_preflight
 from .errors import HttpError
-from .exchange import HttpReply, HttpRequest, Send
+from .exchange import HttpReply, HttpRequest
 from .metrics import Metrics
 from .replies import refusal
 from .routes import Route, not_found
@@ -44,21 +46,21 @@ class App:
         self._starts = Turns(STARTS_PER_ITERATION)
         self._ids = random.Random()  # An id is no secret, so it need not cost a system call.
 
-    async def serve(self, request: HttpRequest, send: Send) -> None:
+    async def __call__(self, scope: HTTPScope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
         started = time.perf_counter()
+        request = _request(scope, receive)
         request_id = self._id_of(request)
         try:
             reply = await self._answer(request)
         except RequestError as error:
             reply = _refusal(error, request.path)
-        except asyncio.CancelledError:  # The request has outlasted the shutdown's grace period.
+        except asyncio.CancelledError:  # uvicorn cancels the requests that outlast the shutdown's grace period.
             problem = "the server stopped before it could answer; send the request again"
             reply = refusal(HttpError(problem, code="not_ready"))
         except Exception as error:
             log.error("%s failed with %s", request_id, describe_fault(error))
             reply = refusal(HttpError(f"the server failed; its log has more under {request_id}", code="internal_error"))
-        own = {"x-typesafe-request-id": request_id, "x-request-id": request_id, "x-content-type-options": "nosniff"}
-        send(reply.status_code, {**reply.headers, **self._access.cors.reply_headers(request), **own}, reply.body)
+        await _send(reply, request_id, self._access.cors.reply_headers(request), send)
 
         # The caller has its reply by now, and waits for none of the rest.
         milliseconds = 1e3 * (time.perf_counter() - started)
@@ -67,13 +69,12 @@ class App:
         # A caller's own path could hold anything, and would let callers create any number of series.
         route = request.path if request.path in self._routes else "other"
         self._metrics.requests(route, reply.status_code).inc()
-        self.access_log.add(
-            AccessLine(request_id, request.client, request.method, route, reply.status_code, milliseconds)
-        )
+        client, _ = scope.get("client") or ("-", 0)
+        self.access_log.add(AccessLine(request_id, client, scope["method"], route, reply.status_code, milliseconds))
 
     def _id_of(self, request: HttpRequest) -> str:
         sent = request.headers.get("x-request-id")
-        if sent and REQUEST_ID.fullmatch(sent):
+        if sent and REQUEST_ID.fullmatch(sent := sent.strip(" \t")):
             return sent
         return f"req_{self._ids.getrandbits(96):024x}"
 
@@ -89,13 +90,21 @@ class App:
         route = self._routes.get(request.path)
         if route is None:
             raise not_found(request.path, self._routes)
-        method = "GET" if request.method == "HEAD" else request.method  # The connection leaves out the reply's body.
-        return await route.answer(request) if method == route.method else _wrong_method(route)
+        return await route.answer(request) if request.method == route.method else _wrong_method(route)
 
     async def _wait_to_start(self, request: HttpRequest) -> None:
         size = int(request.headers.get("content-length", 0))
         await self._starts.take(Ticket.issue(Caller(request.cache_salt), size))
         self._starts.end()
+
+
+def _request(scope: HTTPScope, receive: ASGIReceiveCallable) -> HttpRequest:
+    """uvicorn still sees HEAD in the scope, and so drops the reply's body. Of a repeated header, the first counts."""
+    method = "GET" if scope["method"] == "HEAD" else scope["method"]
+    headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in list(scope["headers"])[::-1]}
+    state = scope["state"]  # `Connection` fills it.
+    path = scope["path"].rstrip("/") or "/"
+    return HttpRequest(method, path, headers, receive, state["is_uploaded"], state["disconnected"])
 
 
 def _wrong_method(route: Route) -> HttpReply:
@@ -113,3 +122,15 @@ def _refusal(error: RequestError, path: str) -> HttpReply:
             reply = playground_files.file_reply(path, reply.status_code)
         reply.headers["WWW-Authenticate"] = "Bearer" if path.startswith("/v1/") else 'Basic realm="oneread"'
     return reply
+
+
+async def _send(reply: HttpReply, request_id: str, cors_headers: Mapping[str, str], send: ASGISendCallable) -> None:
+    headers = [(name.encode(), value.encode()) for name, value in {**reply.headers, **cors_headers}.items()]
+    headers += [
+        (b"content-length", b"%d" % len(reply.body)),
+        (b"x-typesafe-request-id", request_id.encode()),
+        (b"x-request-id", request_id.encode()),
+        (b"x-content-type-options", b"nosniff"),
+    ]
+    await send({"type": "http.response.start", "status": reply.status_code, "headers": headers})
+    await send({"type": "http.response.body", "body": reply.body})

@@ -1,6 +1,5 @@
-"""Running the app: binding the socket, waiting for a stop signal, and draining."""
+"""Running the app under uvicorn: binding the socket, waiting for a stop signal, and draining."""
 
-import asyncio
 import ipaddress
 import logging
 import signal
@@ -8,9 +7,9 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+
+import uvicorn
 
 from oneread.engine import EngineCore
 from oneread.errors import StartupError
@@ -24,16 +23,10 @@ from .routes import all_routes
 from .service import Service
 from .settings import Settings
 
-if sys.platform == "win32":
-    from asyncio import run
-else:
-    from uvloop import run
-
+KEEP_ALIVE_SECONDS = 75  # This is longer than the 30 s for which the SDKs keep an idle connection.
 # uvloop accepts one connection from each listener in an iteration of its loop. In a burst the iterations are long, and
 # a health check would wait behind every other new connection. So uvloop gets this many copies of the listener.
 ACCEPTS_PER_ITERATION = 32
-BACKLOG = 2048  # connections that wait to be accepted
-LAST_REPLY_SECONDS = 1  # A request that is cancelled at shutdown has this long to tell its client.
 OPEN_FILES = 10_240  # macOS allows no more.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -72,43 +65,37 @@ def serving_in_background(
 
 @contextmanager
 def listening(service: Service, host: str, port: int) -> Iterator[tuple[str, int]]:
-    """Serve from a thread and yield its address. On exit, stop accepting and finish the requests in flight."""
+    """Run uvicorn in a thread and yield its address. On exit, stop accepting and finish the requests in flight."""
     with _bound(host, port) as listener, ExitStack() as copies:
         address = listener.getsockname()[:2]
         access = Access(service.settings, is_loopback=ipaddress.ip_address(address[0]).is_loopback)
         app = App(all_routes(service), access, service.metrics)
+        server = uvicorn.Server(_config(app, service.settings))
         listeners = [listener, *(copies.enter_context(listener.dup()) for _ in range(ACCEPTS_PER_ITERATION - 1))]
-        stop = Future[None]()
-        serving = _serve_until(stop, app, listeners, service.settings.shutdown_grace_seconds)
-        thread = threading.Thread(target=run, args=(serving,), name="oneread-server", daemon=True)
+        thread = threading.Thread(target=server.run, args=(listeners,), name="oneread-server", daemon=True)
         thread.start()
         try:
             yield address
         finally:
             service.draining = True
-            stop.set_result(None)
+            server.should_exit = True
             thread.join()
             app.access_log.flush()
 
 
-async def _serve_until(stop: Future[None], app: App, listeners: Sequence[socket.socket], grace_seconds: int) -> None:
-    loop = asyncio.get_running_loop()
-    connections: set[Connection] = set()
-    connect = partial(Connection, app.serve, connections)
-    servers = [await loop.create_server(connect, sock=listener, backlog=BACKLOG) for listener in listeners]
-    await asyncio.wrap_future(stop)
-    for server in servers:
-        server.close()
-    await asyncio.sleep(0)  # This lets the last connections that were accepted begin.
-    for connection in connections:
-        connection.close_after_reply()
-    if connections:
-        await asyncio.wait([connection.task for connection in connections], timeout=grace_seconds)
-    if late := [connection.task for connection in connections]:
-        log.error("%d request(s) did not finish within %d s, and are cancelled.", len(late), grace_seconds)
-        for task in late:
-            task.cancel()
-        await asyncio.wait(late, timeout=LAST_REPLY_SECONDS)
+def _config(app: App, settings: Settings) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        http=Connection,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=settings.shutdown_grace_seconds,
+    )
 
 
 def _allow_many_connections() -> None:

@@ -12,9 +12,9 @@ SLOWEST_RATE = 2**16  # bytes a second. An upload earns one more second for each
 
 async def receive_body(request: HttpRequest, limit: int, memory: BodyMemory) -> bytes:
     check_size(int(request.headers.get("content-length", 0)), limit, "as sent")
-    if not request.upload.is_complete:
+    if not request.is_uploaded:
         return await _receive_upload(request, limit, memory)
-    data = await request.upload.read()
+    data, _ = await _next_piece(request)
     _count(data, limit, memory)
     return data
 
@@ -26,6 +26,7 @@ async def _receive_upload(request: HttpRequest, limit: int, memory: BodyMemory) 
     deadline = asyncio.timeout(SILENCE_SECONDS)
     pieces: list[bytes] = []
     is_dropped = False
+    has_more = True
 
     def give_up() -> None:
         nonlocal is_dropped
@@ -37,8 +38,8 @@ async def _receive_upload(request: HttpRequest, limit: int, memory: BodyMemory) 
     try:
         async with deadline:
             with memory.uploading(give_up):
-                while not request.upload.is_complete:
-                    piece = await request.upload.read()
+                while has_more:
+                    piece, has_more = await _next_piece(request)
                     if is_dropped:  # This piece arrived in the same iteration of the event loop as `give_up` ran.
                         raise TimeoutError
                     _count(piece, limit, memory)
@@ -52,6 +53,14 @@ async def _receive_upload(request: HttpRequest, limit: int, memory: BodyMemory) 
         raise HttpError(problem, code="request_timeout") from None
     finally:
         pieces.clear()  # An error's traceback would keep this frame, and so the pieces, alive.
+
+
+async def _next_piece(request: HttpRequest) -> tuple[bytes, bool]:
+    """The bytes that have come since the last call, and whether more will follow."""
+    message = await request.receive()
+    if message["type"] != "http.request":
+        raise HttpError("the client left", code="client_left")
+    return message["body"], message["more_body"]
 
 
 def _count(piece: bytes, limit: int, memory: BodyMemory) -> None:

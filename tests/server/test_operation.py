@@ -17,7 +17,6 @@ from oneread.engine.model.decoder import Decoder
 from oneread.server import routes
 from oneread.server.access import Access
 from oneread.server.app import STARTS_PER_ITERATION, App
-from oneread.server.exchange import HttpRequest
 from oneread.server.local import LocalBackend, local_engines
 from oneread.server.metrics import Metrics
 from oneread.server.replies import json_reply
@@ -87,9 +86,13 @@ def test_a_health_check_and_another_key_do_not_wait_behind_a_burst():
         started.append(request.headers["authorization"])
         return json_reply({})
 
+    async def send(_):
+        pass
+
     def call(app, path, key):
-        request = HttpRequest("GET", path, {"authorization": f"Bearer {key}"}, None, "-", None)
-        return app.serve(request, lambda *_: None)
+        state = {"is_uploaded": True, "disconnected": None}
+        headers = [(b"authorization", f"Bearer {key}".encode())]
+        return app({"method": "GET", "path": path, "headers": headers, "state": state}, None, send)
 
     async def burst():
         table = dict.fromkeys([ROUTE, "/health"], routes.Route("GET", answer))
