@@ -68,7 +68,7 @@ def test_the_shipped_tables_name_only_candidates_that_exist():
         rows for path in tuning_table.SHIPPED.iterdir() for rows in json.loads(path.read_text())["shapes"].values()
     ]
     named = {name for by_rows in shapes for times in by_rows.values() for name in times}
-    assert named - known == {"vendor BLAS", "vendor", "triton"}
+    assert named - known == {"vendor BLAS"}
 
 
 @pytest.mark.parametrize(
