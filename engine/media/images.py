@@ -1,5 +1,6 @@
 """Reading still images as a viewer shows them: upright, in 8-bit RGB, with transparency on white."""
 
+import hashlib
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -57,6 +58,10 @@ class ImageReader:
         if self.scratch_bytes > limit:
             problem = f"decoding it would take {self.scratch_bytes} bytes of memory, over the limit of {limit}"
             raise self.source.error(f"{problem}; send it smaller, or as a JPEG or PNG", limit)
+
+    def file_hash(self) -> bytes | None:
+        """Return None if the image did not come as a file."""
+        return self.file and hashlib.sha256(self.file).digest()
 
     def decode(self) -> Pixels:
         image = self._loaded()

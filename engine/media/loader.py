@@ -20,7 +20,7 @@ from .jobs import CancelCheck, DecodeJob
 from .picture import DEFAULT_LIMITS, Picture, PixelLimits, Pixels, Size, frame_size, image_size, strip_sizes
 from .pixels import BandResizer, resized
 from .sampling import Pair
-from .threads import for_each, overlapped
+from .threads import for_each, meanwhile, overlapped
 from .videos import Part, SampledRange, Video, open_video
 
 MAX_REQUEST_PIXELS = 2**30  # in all its images together, before resizing
@@ -43,19 +43,20 @@ class _Image(NamedTuple):
         return DecodeJob(self._decode, [self.picture], math.prod(self.reader.size), self.reader.scratch_bytes)
 
     def _decode(self, check_cancelled: CancelCheck) -> None:
-        pixels = self._resized(check_cancelled)
+        reader = self.reader
+        if math.prod(reader.size) <= BAND_PIXELS:  # With one band, there is nothing to share among threads.
+            file_hash = reader.file_hash
+            pixels = resized(reader.decode(), self.size)
+        else:
+            file_hash = meanwhile(reader.file_hash).result
+            resizer = BandResizer(reader.size, self.size)
+            reader.for_each_band(resizer.add, check_cancelled)
+            pixels = resizer.result()
         if self.size == self.picture.size:
-            self.picture.fill([pixels], self.reader.file)
+            self.picture.fill([pixels], file_hash())
         else:
             below, right = np.subtract(self.picture.size, self.size)
             self.picture.fill([np.pad(pixels, [(0, below), (0, right), (0, 0)], constant_values=255)])
-
-    def _resized(self, check_cancelled: CancelCheck) -> Pixels:
-        if math.prod(self.reader.size) <= BAND_PIXELS:  # With one band, there is nothing to share among threads.
-            return resized(self.reader.decode(), self.size)
-        resizer = BandResizer(self.reader.size, self.size)
-        self.reader.for_each_band(resizer.add, check_cancelled)
-        return resizer.result()
 
 
 class MediaLoader:

@@ -54,11 +54,11 @@ class Picture:
     def __len__(self) -> int:
         return math.prod(self.grid)
 
-    def fill(self, frames: Sequence[Pixels] | Pixels, file: bytes | None = None) -> None:
-        """Store the decoded frames. Pass the `file` if it alone decides the pixels, since it is quicker to hash."""
+    def fill(self, frames: Sequence[Pixels] | Pixels, file_hash: bytes | None = None) -> None:
+        """Store the decoded frames. Pass the hash of a file that alone decides them, since that is quicker to make."""
         self.frames = np.ascontiguousarray(frames[0][None] if len(frames) == 1 else frames)
-        content = hashlib.sha256(repr((self.frames.shape, file is None, self.cache_salt)).encode())
-        content.update(self.frames.data if file is None else file)
+        content = hashlib.sha256(repr((self.frames.shape, file_hash is None, self.cache_salt)).encode())
+        content.update(self.frames.data if file_hash is None else file_hash)
         self.digest = content.digest()
 
     def drop_pixels(self) -> None:

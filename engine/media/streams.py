@@ -119,6 +119,7 @@ class VideoStream:
         self._source = source
         self._seek_to = seek_to
         self._to_rgb: Any = VideoReformatter()  # Each frame would otherwise set up a converter of its own.
+        self.first_packet: Any = None  # `stored_frames` keeps this.
         self.id: int = stream.id
         self.tick = stream.time_base  # seconds
         self.declared_rates = stream.guessed_rate, stream.average_rate
@@ -156,6 +157,8 @@ class VideoStream:
         first_keyframe = None
         any_is_shown = False
         for index, packet in enumerate(self.packets()):
+            if not index:
+                self.first_packet = packet
             if packet.is_keyframe and first_keyframe is None:
                 first_keyframe = packet.pts
             if first_keyframe is None and not packet.is_discard:

@@ -31,6 +31,14 @@ def for_each(work: Callable[[Part], object], parts: Sequence[Part]) -> None:
             list(threads.map(work, parts))
 
 
+def meanwhile(work: Callable[[], Result]) -> Future[Result]:
+    """Start the work on a thread of its own."""
+    thread = ThreadPoolExecutor(1, NAME)
+    result = thread.submit(work)
+    thread.shutdown(wait=False)
+    return result
+
+
 def overlapped(work: Callable[[Part], Result], parts: Iterable[Part]) -> Iterator[Result]:
     """Like `map`, but another thread works on each part while this one makes the next. At most two parts are held."""
     handed: list[Part] = []  # The pool would keep an argument for a moment after its work has ended.

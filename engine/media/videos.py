@@ -16,7 +16,7 @@ from oneread.engine.decisions.attachments import MediaSource, is_frame_list
 from .images import ImageReader, check_size
 from .jobs import SCRATCH_BYTES, CancelCheck, never_cancelled
 from .picture import Pixels, Size
-from .ranges import SCREEN_RATE, Range, step_rate
+from .ranges import SCREEN_RATE, Clock, Range, step_rate
 from .sources import read_bytes
 from .streams import (
     MAX_REFERENCE_FRAMES,
@@ -131,14 +131,15 @@ class VideoFile(Video):
     def __init__(self, source: MediaSource) -> None:
         self.source = source
         self._container = Container(read_bytes(source), source)
-        self._seek_to: int | None = None
-        if source.options.has_range:
-            self._list_range()
-        else:
-            self._list_whole()
-        self.count = len(self._timeline)
+        clock = self._container.clock() if source.options.has_range else None
+        self._seek_to = self._container.seek_point(clock, source.options.start) if clock else None
         with self._container.opened(self._seek_to) as stream:
-            height, width, _ = next(self._pixels(stream, self._shown[:1], never_cancelled, threads=1)).shape
+            if clock:
+                self._list_range(stream, clock)
+            else:
+                self._list_whole(stream)
+            height, width, _ = self._first_pixels(stream).shape
+        self.count = len(self._timeline)
         self._lookahead = stream.lookahead
         self.size = height, width
         self.source_pixels = max(self.count, len(self._shown)) * height * width
@@ -181,9 +182,18 @@ class VideoFile(Video):
     def _keyframe_of(self, frame: StoredFrame) -> StoredFrame:
         return self._keyframes[bisect_right(self._keyframes, frame) - 1]
 
-    def _list_whole(self) -> None:
-        with self._container.opened() as stream:
-            self._list_frames(stream, math.inf)
+    def _first_pixels(self, listed: VideoStream) -> Pixels:
+        """Opening a stream takes as long as a keyframe does, so the one that was listed serves again if it can."""
+        if self._shown[0].packet or listed.lookahead:
+            with self._container.opened(self._seek_to) as stream:
+                return next(self._pixels(stream, self._shown[:1], never_cancelled, threads=1))
+        listed.use_threads(1)
+        for frame in listed.decoded([listed.first_packet]):
+            return listed.upright(frame)
+        raise undecodable(self.source)
+
+    def _list_whole(self, stream: VideoStream) -> None:
+        self._list_frames(stream, math.inf)
         last = self._shown[-1]
         seconds = float((last.time + last.duration - self._shown[0].time) * stream.tick)
         if round(seconds, 1) > MAX_SECONDS:
@@ -193,12 +203,9 @@ class VideoFile(Video):
         self.start = 0.0
         self.end = len(self._timeline) / self.rate
 
-    def _list_range(self) -> None:
+    def _list_range(self, stream: VideoStream, clock: Clock) -> None:
         options = self.source.options
-        clock = self._container.clock()
-        self._seek_to = self._container.seek_point(clock, options.start)
-        with self._container.opened(self._seek_to) as stream:
-            self._list_frames(stream, clock.ticks(min(options.end, options.start + MAX_SECONDS + 1)))
+        self._list_frames(stream, clock.ticks(min(options.end, options.start + MAX_SECONDS + 1)))
         self.rate = step_rate(*stream.declared_rates, options.fps)
         asked = Range.asked_of(self.source, self._shown[-1].end_seconds(clock, self.rate), self.rate)
         if round(asked.seconds, 1) > MAX_SECONDS:
