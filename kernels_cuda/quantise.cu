@@ -122,14 +122,20 @@ INLINE void rotate_and_round(
 // The last rows go first, because the previous kernel has left those in L2. A surplus block gets a negative row.
 INLINE long long own_row(const int* row_count) { return *row_count - 1 - (int)blockIdx.x; }
 
+// With few rows the next GEMM is bound by reading its weights, so it may start on those before this kernel's wait.
+INLINE void wait_and_hand_over() {
+    if (gridDim.x * PLANES <= 64) let_next_kernel_launch();
+    wait_for_previous_kernel();
+    let_next_kernel_launch();
+}
+
 #ifdef QUANTISE
 // x is bf16 [rows, WIDTH].
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) quantise(
     const short* x, const float* min_scales, char* values, float* scales, const int* row_count, int values_stride
 ) {
     long long row = own_row(row_count);
-    wait_for_previous_kernel();
-    let_next_kernel_launch();
+    wait_and_hand_over();
     if (row < 0) return;
     x += row * WIDTH;
     Eights eights;
@@ -183,8 +189,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) rms_norm_int8(
     float4 gains[8], inputs[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) gains[i] = load<float4>(gain, four_start(i));
-    wait_for_previous_kernel();
-    let_next_kernel_launch();
+    wait_and_hand_over();
     if (row < 0) return;
     x += row * WIDTH;
 #pragma unroll
@@ -247,8 +252,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gated_norm_int8(
     float4 gains[2][2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) gains[i / 2][i % 2] = *(const float4*)(gain + eight_start(i / 2) % DIM + i % 2 * 4);
-    wait_for_previous_kernel();
-    let_next_kernel_launch();
+    wait_and_hand_over();
     if (row < 0) return;
     x += row * WIDTH;
     gate += row * gate_stride;

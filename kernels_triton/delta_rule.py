@@ -2,8 +2,7 @@
 
 `_solve` does the part that needs no state, for all chunks at once. `_scan` then carries the fp32 state along each
 `Scan`, and is launched once for each level of the trees. A child reads its parent's state in place. `_short_leaf` does
-both parts for the short leaves, which spares them the trip through memory. In a small micro-batch, latency matters
-more. There some GPUs solve them with the other chunks instead, and scan them as one more level.
+both parts for the short leaves.
 
 Most entries of a table are usually empty, so a program for each would mostly start only to stop. Instead the last axis
 of each grid has a limited number of programs, which stride over the table.
@@ -51,7 +50,6 @@ def delta_rule(
     factors = v.new_empty(chunks, heads, 2, tables.CHUNK, dtype=torch.float32)
 
     is_small = rows <= SMALL_MICRO_BATCH
-    scans_leaves = is_small and scan.takes_short_leaves
     if is_small:
         solve = replace(solve, registers=None)
         short_leaf = replace(short_leaf, registers=None)
@@ -65,17 +63,14 @@ def delta_rule(
 
     _solve[(heads, program_count(solve, heads))](
         q, k, *gates, inverses, scores, factors, micro_batch.rows.chunks, micro_batch.tail_slots, chunks,
-        gates.a.stride(0), SHORT_LEAVES=scans_leaves, **shape, **solve.options,
+        gates.a.stride(0), **shape, **solve.options,
     )  # fmt: skip
     values = min(scan.values, dim)
-    levels = [*micro_batch.scans, micro_batch.short_leaves] if scans_leaves else micro_batch.scans
-    for level, scans in enumerate(levels):
+    for level, scans in enumerate(micro_batch.scans):
         _scan[(dim // values, heads, program_count(scan, dim // values * heads))](
             q, k, v, inverses, scores, factors, *states, out, scans, chunks,
             VALUES=values, **shape, **(scan if level else replace(scan, stages=scan.parent_stages)).options,
         )  # fmt: skip
-    if scans_leaves:
-        return out
     values = min(short_leaf.values, dim)
     column_programs = dim // values if is_small else 1
     _short_leaf[(column_programs, heads, program_count(short_leaf, column_programs * heads))](
@@ -88,13 +83,11 @@ def delta_rule(
 @triton.jit(do_not_specialize=["capacity"])
 def _solve(
     q, k, a, b, rate, bias, inverses, scores, factors, chunks, tail_slots, capacity, gate_stride,
-    SHORT_LEAVES: tl.constexpr,
     STRIDE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Grid: (HEADS, programs). A program writes one head's inverses, scores and factors, a chunk at a time.
 
-    `chunks` and `tail_slots` are the tables of `Tokens`, with `capacity` entries. Short leaves are skipped, unless
-    SHORT_LEAVES is set.
+    `chunks` and `tail_slots` are the tables of `Tokens`, with `capacity` entries.
     """
     head = tl.program_id(0)
     rows = tl.arange(0, CHUNK)
@@ -102,7 +95,7 @@ def _solve(
         start, size, _, offset = load_chunk(chunks, chunk)
         # A short leaf that fills its chunk looks like the start of a longer segment here, so it is solved twice.
         is_short_leaf = (offset == 0) & (size < CHUNK) & (tl.load(tail_slots + chunk) == NONE)
-        if (size > 0) & (SHORT_LEAVES | (not is_short_leaf)):
+        if (size > 0) & (not is_short_leaf):
             wait_for_previous_kernel(OVERLAP)
             row = start.to(tl.int64)
             entry = tl.cast(chunk * HEADS + head, tl.int64)
@@ -111,9 +104,9 @@ def _solve(
             query = load_rows(q + key_offset, size, STRIDE, DIM)
             key = load_rows(k + key_offset, size, STRIDE, DIM)
             decay, beta = load_gates(a + gate_offset, b + gate_offset, rate + head, bias + head, size, gate_stride)
-            chunk_scores, inverse = solve(query, key, decay, beta)
             tl.store(factors + entry * (2 * CHUNK) + rows, decay)
             tl.store(factors + entry * (2 * CHUNK) + CHUNK + rows, beta)
+            chunk_scores, inverse = solve(query, key, decay, beta)
             matrix_offsets = entry * (CHUNK * CHUNK) + (rows[:, None] * CHUNK + rows[None, :])
             tl.store(scores + matrix_offsets, chunk_scores)
             tl.store(inverses + matrix_offsets, inverse)

@@ -118,8 +118,6 @@ class RowTile(Launch):
 class ScanTile(RowTile):
     values: int  # One program holds this many columns of the DeltaNet state. On Hopper, 32 is miscompiled.
     parent_stages: int = 1  # The first level uses these stages, since its scans are long enough to gain from them.
-    # A small micro-batch's short leaves are scanned too. Set this only where a test shows that no bit changes.
-    takes_short_leaves: bool = False
 
 
 # For each op, this names other keyword arguments for its launcher. They must give the default's bits.

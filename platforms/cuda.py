@@ -144,9 +144,7 @@ def hopper_tiles(processors: int) -> Tiles:
         ),
         attention_step=AttentionTile(keys=64, warps=4, overlap=True),
         solve=RowTile(programs=12 * processors, warps=4, registers=168, overlap=True),
-        scan=ScanTile(
-            programs=3 * processors, values=64, warps=4, parent_stages=3, takes_short_leaves=True, overlap=True
-        ),
+        scan=ScanTile(programs=3 * processors, values=64, warps=4, parent_stages=3, overlap=True),
         short_leaf=ScanTile(programs=12 * processors, values=64, warps=4, registers=168, overlap=True),
         quantise=RowTile(programs=4 * processors, warps=8, stages=2, overlap=True),
         rms_norm_int8=RowTile(programs=4 * processors, warps=4, registers=128, overlap=True),

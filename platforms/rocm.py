@@ -144,7 +144,6 @@ def tiles(processors: int, architecture: str = "gfx942") -> Tiles:
     two_heads = replace(one_head, heads=2, warps=warps, stages=2, backend=mfma, min_programs=processors)
     # This kernel uses nearly all of 256 registers. Only the releases named here fit it without spilling.
     short_leaf = paired if release in ((3, 6), (3, 9)) else mfma
-    is_emulated = architecture == "gfx942" and release == (3, 6)
     dies = _dies(processors, architecture)
     by_rows = RowTile(programs=2 * processors, warps=4, backend=mfma)
     chosen = Tiles(
@@ -160,7 +159,7 @@ def tiles(processors: int, architecture: str = "gfx942") -> Tiles:
         attention=(one_head,) if architecture == "gfx90a" else (two_heads, one_head),
         attention_step=AttentionTile(keys=32, warps=4, backend=paired),
         solve=RowTile(programs=8 * processors, warps=4, backend=paired),
-        scan=ScanTile(programs=4 * processors, values=32, warps=4, backend=mfma, takes_short_leaves=is_emulated),
+        scan=ScanTile(programs=4 * processors, values=32, warps=4, backend=mfma),
         short_leaf=ScanTile(programs=4 * processors, values=32, warps=4, backend=short_leaf),
         quantise=replace(by_rows, warps=8),
         rms_norm_int8=by_rows,

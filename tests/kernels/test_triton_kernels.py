@@ -157,7 +157,7 @@ def test_delta_rule(kernels, keys, dim):
 
 
 def test_delta_net_gives_a_small_micro_batch_the_bits_of_a_large_one(kernels):
-    """Their rows are dealt out to programs differently, and their short leaves may go to different kernels."""
+    """Their rows are dealt out to programs differently, and so are their short leaves' columns."""
     live = 70
     x = random(live, 3, 128)
     gate_inputs = random(live, 2)

@@ -151,7 +151,11 @@ def _trace(model, platform, lengths, thoughts):
         if rows and int(rows.count) and not only_finds_scales and not (op == "linear" and arguments[4] == "partial"):
             name = f"linear {arguments[4]} {tuple(arguments[3].shape)}" if op == "linear" else op
             output = arguments[3] if op == "linear" else result
-            trace.append((f"{name} of {int(rows.count)} rows", _columns(output, int(rows.count))))
+            live = int(rows.count)
+            if op == "attention":  # It writes only the chunks that it is given, and the last layer's leave some out.
+                output = torch.cat([output[:0], *(output[chunk] for chunk in rows.slices())])
+                live = len(output)
+            trace.append((f"{name} of {live} rows", _columns(output, live) if live else set()))
         return result
 
     def watched(op, source):
