@@ -43,7 +43,7 @@ class StateImage:
         upright = Image.new("RGB", self._reader.size[::-1], None)
         self._reader.for_each_band(lambda top, band: upright.paste(band, (0, top)), check_cancelled)
         resized = upright.resize(self.picture.size[::-1], Image.Resampling.BICUBIC)
-        self.picture.fill([np.array(resized)], self._reader.file)
+        self.picture.fill([np.array(resized)], self._reader.file_hash())
 
 
 class StateBlock:
