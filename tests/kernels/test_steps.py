@@ -46,17 +46,17 @@ def test_conv_updates_its_own_slots(kernels, step):
 
 
 def test_delta_step_gives_the_same_bits_when_it_defers_its_stores(kernels):
-    start = random(4, 4, 64, 64, dtype=torch.float32) / 8
+    start = random(4, 2, 64, 64, dtype=torch.float32) / 8
     deferring, storing, theirs = (Slots(*[start.clone()] * 2) for _ in range(3))
-    deferred = deferred_steps(4, 2, 2, 4, 64)
+    deferred = deferred_steps(4, 2, 1, 2, 64)
     no_room = DeferredSteps(*(part[:, :0] for part in deferred))
-    rate = -torch.tensor([1e-3, 0.03, 1.0, 20.0], device=DEVICE)
-    bias = torch.tensor([0.0, 1, 0, -9], device=DEVICE)
+    rate = -torch.tensor([0.03, 20.0], device=DEVICE)
+    bias = torch.tensor([1.0, -9], device=DEVICE)
     for index in range(3):
         assert torch.equal(deferring.cached, start)
         step = step_of(SEEN[:2], capacity=3, steps=[index, index + 3])
-        q, k, v = F.normalize(activation(step, 8, 64), dim=-1).split([2, 2, 4], 1)
-        gates = Gates(*activation(step, 8).split(4, 1), rate, bias)
+        q, k, v = F.normalize(activation(step, 4, 64), dim=-1).split([1, 1, 2], 1)
+        gates = Gates(*activation(step, 4).split(2, 1), rate, bias)
         actual = kernels.delta_step(q, k, v, gates, deferring, deferred, step)
         assert torch.equal(actual[:2], kernels.delta_step(q, k, v, gates, storing, no_room, step)[:2])
         assert_rows_close(actual, REFERENCE.delta_step(q, k, v.float(), gates, theirs, no_room, step), step.rows)

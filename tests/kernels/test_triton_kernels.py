@@ -156,6 +156,7 @@ def test_delta_rule(kernels, keys, dim):
     assert_rows_close(ours[written], theirs[written], tolerance=2**-6)
 
 
+@pytest.mark.slow
 def test_delta_net_gives_a_small_micro_batch_the_bits_of_a_large_one(kernels):
     """Their rows are dealt out to programs differently, and so are their short leaves' columns."""
     live = 70

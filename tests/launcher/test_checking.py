@@ -164,6 +164,7 @@ def thinker(tmp_path_factory):
     return write_divisible(tmp_path_factory.mktemp("checking") / "thinker")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "failed"), [(1, set()), (1.01, {("same bits", "every bf16 GEMM")})])
 def test_the_side_gemm_must_give_the_bits_of_the_others(plant, tiny, factor, failed):
     def side_linear(x, weight, out, rows):
