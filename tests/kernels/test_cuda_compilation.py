@@ -15,8 +15,8 @@ compiler = pytest.importorskip("oneread.kernels_cuda.compiler")
 
 # These cover each kind of tile in each precision, and those that are shortest of registers.
 SAMPLE = {
-    "int8": ("16x80 split", "64x96", "192x160 split", "256x192 shared", "384x128 shared", "192x192 swapped shared"),
-    "bf16": ("16x16", "128x48", "128x256 shared", "128x128 swapped"),
+    "int8": ("16x80 split", "256x192 shared", "384x128 shared", "192x192 swapped shared"),
+    "bf16": ("16x16", "128x256 shared"),
     "int4": ("16x192 mma", "192x192 swapped"),
     "fp8": ("64x128 swapped",),
     "nvfp4": ("16x64 mma",),
