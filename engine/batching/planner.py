@@ -22,6 +22,7 @@ from .segments import BatchSize, Ints, Logits, ReadoutRequest, Segment, walk
 # A DeltaNet scan starts from its parent's final state, so a micro-batch's scans run one level of the trees at a time:
 # first the states, then their questions. A causal model gets one more level, for a state's cached prefix.
 LEVELS = 2
+SCAN_BYTES = len(Scan._fields) * INT_BYTES
 
 
 class EmbeddingSlice(NamedTuple):
@@ -278,7 +279,7 @@ class _Writer:
                 self.carries[segment] = _Carry(span, start, slot, inputs[-HISTORY:], first_row)
             row = end
 
-        level_bytes = scans_per_level(bucket) * len(Scan._fields) * INT_BYTES
+        level_bytes = scans_per_level(bucket) * SCAN_BYTES
         return {
             "chunks": _records(chunks),
             "chunks_with_reads": _records(with_reads),
