@@ -27,6 +27,7 @@ from .workloads import LONGEST, TOKENS_4096, Workload
 
 ARRIVALS = 200
 ARRIVALS_PER_SECOND = 5.0
+ALONE_SHARE = 1 / 4  # The bulk runs alone for this part of the time that the arrivals take.
 MAX_IN_FLIGHT = 1024  # short requests
 RAMP_SECONDS = 1.0  # Many clients get this long to fill the queue, before anything is measured.
 RETRY_SECONDS = 1.0  # A bulk client waits this long after a 529, as the server's Retry-After asks.
@@ -85,7 +86,7 @@ def run_clients(
     with _quick_thread_switches(), bulk.running():
         if load.clients > 1:
             bulk.throughput_until(time.perf_counter() + RAMP_SECONDS)
-        alone = bulk.throughput_until(time.perf_counter() + arrivals / ARRIVALS_PER_SECOND / 2)
+        alone = bulk.throughput_until(time.perf_counter() + arrivals / ARRIVALS_PER_SECOND * ALONE_SHARE)
         with short_requests.arriving(arrivals) as last_arrival:
             beside = bulk.throughput_until(last_arrival)
     return UnderLoad(
