@@ -4,6 +4,7 @@ import asyncio
 import functools
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -128,11 +129,12 @@ def test_at_any_micro_batch_size(start, engine, rows):
 @pytest.mark.gpu
 def test_without_graphs(target, start, engine, monkeypatch):
     only_if(not target.startswith("cpu"))
-    replays = []
-    replay = torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    stages = [stage for graph in engine.core.executor.graphs.values() for stage in graph.stages]
+    assert all(isinstance(stage.launch.__self__, torch.cuda.CUDAGraph) for stage in stages)
+    for stage in stages:
+        monkeypatch.setattr(stage, "launch", mock.Mock(wraps=stage.launch))
     assert_same_answers_with(start, engine, enforce_eager=True)
-    assert replays
+    assert any(stage.launch.called for stage in stages)
 
 
 def test_with_the_prefix_cache_and_without(target, start):
