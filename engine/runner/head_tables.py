@@ -6,26 +6,29 @@ group, as they do at each segment, so a row's bits do not depend on the other gr
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from oneread.engine.batching.layout import lay_out, views
+from oneread.engine.batching.layout import Places, lay_out, views
 from oneread.engine.batching.segments import Ints
 from oneread.ops.tables import CHUNK, NONE, Chunk, Rows, Span
 
 from .transfers import staged
 
 
-def padded(entries: ArrayLike, filler: int = 0) -> Ints:
-    """Pad a table that has an entry for each row of an activation, up to that activation's capacity.
+def capacity_for(rows: int) -> int:
+    """An activation's capacity is a power of two, so that start-up can compile the kernels for each."""
+    return max(CHUNK, 1 << (rows - 1).bit_length())
 
-    Capacities are powers of two, so that start-up can compile the kernels for each.
-    """
+
+def padded(entries: ArrayLike, capacity: int | None = None, filler: int = 0) -> Ints:
+    """Pad a table to this many entries. The default suits one that has an entry for each row of an activation."""
     table = np.asarray(entries, np.int32)
-    capacity = max(CHUNK, 1 << (len(table) - 1).bit_length())
+    capacity = capacity or capacity_for(len(table))
     return np.concatenate([table, np.full((capacity - len(table), *table.shape[1:]), filler, np.int32)])
 
 
@@ -33,9 +36,9 @@ def starts_of(sizes: Sequence[int]) -> list[int]:
     return list(accumulate(sizes[:-1], initial=0))
 
 
-def ranges_table(sizes: Sequence[int]) -> Ints:
+def ranges_table(sizes: Sequence[int], capacity: int | None = None) -> Ints:
     """Return each group's first row and size, which is how the `readout` op takes a question's options."""
-    return padded(list(zip(starts_of(sizes), sizes, strict=True)))
+    return padded(list(zip(starts_of(sizes), sizes, strict=True)), capacity)
 
 
 def spans_table(sizes: Sequence[int]) -> Ints:
@@ -58,10 +61,24 @@ def rows_in(table: Tensor) -> Rows[Tensor]:
     return Rows(count=table[0, :1], chunks=table[1:])
 
 
-def upload(device: torch.device, **tables: Ints) -> dict[str, Tensor]:
+class Uploaded(NamedTuple):
+    """Tables on the device, in one array."""
+
+    flat: Tensor
+    places: Places
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(shape for _, _, shape in self.places)
+
+    def tables(self) -> dict[str, Tensor]:
+        return views(self.flat, self.places)
+
+
+def upload(device: torch.device, **tables: Ints) -> Uploaded:
     """Queue one copy of all the tables to the device."""
     [places], length = lay_out([{name: table.shape for name, table in tables.items()}])
     flat = np.zeros(length, np.int32)
     for name, view in views(flat, places).items():
         view[...] = tables[name]
-    return views(staged(flat, device).to(device, non_blocking=True), places)
+    return Uploaded(staged(flat, device).to(device, non_blocking=True), places)

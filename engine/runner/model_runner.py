@@ -43,6 +43,8 @@ class ModelRunner:
         )
         if vision_runner and self.platform.compiled:
             vision_runner.warm_up(executor.capturer)
+        if head_runner and executor.capturer:
+            head_runner.capture(executor.capturer, executor.buckets[-1].rows)
 
     def select_device(self) -> None:
         if self.platform.is_gpu:

@@ -12,6 +12,7 @@ from oneread.engine.families.clef.config import HeadConfig
 from oneread.engine.families.clef.head import JointHead
 from oneread.engine.families.kev.head import PointerHead
 from oneread.engine.model.weights import dummy_weights
+from oneread.engine.runner.head_graphs import HeadGraphs
 from oneread.platforms import cuda, rocm, select_platform
 from oneread.platforms.kernels import triton_kernels
 from support.gfx942 import triton_driver
@@ -50,7 +51,8 @@ def test_each_op_is_right_and_a_leaf_keeps_its_bits(kernels, make):
 
     def logits(kernels, leaves):
         head = make(replace(platform, kernels=kernels))
-        return head(lambda numbers, rows: states.index_select(0, numbers), leaves)[: len(leaves), :OPTIONS]
+        padded = head(lambda numbers, rows: states.index_select(0, numbers), leaves, HeadGraphs())
+        return padded[: len(leaves), :OPTIONS]
 
     together = logits(checker.kernels, leaves)
     assert "readout" in {result.check for result in checker.results}

@@ -16,13 +16,14 @@ from oneread.engine.batching.planner import PlacedSegment
 from oneread.engine.model.layers import LayerNorm
 from oneread.engine.model.linear import Linear
 from oneread.engine.model.weights import Weights, within
+from oneread.engine.runner.head_graphs import HeadGraphs
 from oneread.engine.runner.head_runner import HiddenStates
 from oneread.ops.tables import MAX_OPTIONS, Rows
 from oneread.ops.types import KVCache
 from oneread.platforms import Platform
 
 from .config import PROJECTIONS, HeadConfig
-from .tables import Bags, Tables
+from .tables import Bags, LayerTables, PoolingTables
 
 NORM_EPS = 1e-5
 COSINE_EPS = 1e-20  # This only keeps a vector of zeros from giving NaN.
@@ -35,6 +36,16 @@ class Source(NamedTuple):
     x: Tensor
     rows: Rows[Tensor]
     spans: Tensor
+
+
+class Pooled(NamedTuple):
+    """All that the head's layers see of the prompts."""
+
+    memory: Tensor  # [tokens, width]
+    questions: Tensor  # [questions, hidden]: the mean of each one's tokens
+    last_tokens: Tensor  # [questions, hidden]: the last token of its whole prompt
+    options: Tensor  # [options, hidden]: the mean of each one's tokens
+    lexical: Tensor  # [options, hidden]: the mean of the LM head's rows for those tokens
 
 
 class Attention:
@@ -78,7 +89,7 @@ class EvidenceLayer:
         self.attention = Attention(within(weights, "attention."), config, platform)
         self.mlp = MLP(weights, "feedforward_norm", "feedforward.0", "feedforward.3", platform)
 
-    def forward(self, options: Tensor, memory: Source, tables: Tables) -> None:
+    def forward(self, options: Tensor, memory: Source, tables: LayerTables) -> None:
         rows = tables.options
         normalised = memory._replace(x=self.memory_norm(memory.x.float(), memory.rows))
         self.attention.add_to(options, self.query_norm(options, rows), rows, normalised)
@@ -95,7 +106,7 @@ class FieldLayer:
         self.cross_attention = Attention(within(weights, "multihead_attn."), config, platform)
         self.mlp = MLP(weights, "norm3", "linear1", "linear2", platform)
 
-    def forward(self, fields: Tensor, memory: Source, tables: Tables) -> None:
+    def forward(self, fields: Tensor, memory: Source, tables: LayerTables) -> None:
         rows = tables.questions
         x = self.self_norm(fields, rows)
         self.self_attention.add_to(fields, x, rows, Source(x, rows, tables.question_spans))
@@ -112,7 +123,7 @@ class Cosine:
         self.scaled_gain = scale * self.unit_gain
         self.kernels = platform.kernels
 
-    def __call__(self, questions: Tensor, options: Tensor, tables: Tables) -> Tensor:
+    def __call__(self, questions: Tensor, options: Tensor, tables: LayerTables) -> Tensor:
         x = self.kernels.rms_norm(questions.float(), self.scaled_gain, COSINE_EPS, torch.float32, tables.questions)
         weight = self.kernels.rms_norm(options.float(), self.unit_gain, COSINE_EPS, torch.float32, tables.options)
         return self.kernels.readout(x, weight, tables.option_ranges)
@@ -149,16 +160,34 @@ class JointHead:
         self.kernels = platform.kernels
         self.columns = torch.arange(MAX_OPTIONS, dtype=torch.int32, device=lm_head.device)
 
-    def __call__(self, hidden: HiddenStates, leaves: Sequence[PlacedSegment]) -> Tensor:
-        tables = Tables.of(leaves, self.lm_head.device)
+    def __call__(self, hidden: HiddenStates, leaves: Sequence[PlacedSegment], graphs: HeadGraphs) -> Tensor:
+        device = self.lm_head.device
+        pooled = self._pool(hidden, PoolingTables.of(leaves, device))
+        uploaded = LayerTables.upload(leaves, device)
+
+        def run_layers(flat: Tensor, *vectors: Tensor) -> Tensor:
+            return self._logits(Pooled(*vectors), LayerTables.of(uploaded._replace(flat=flat)))
+
+        return graphs.run(uploaded.shapes, run_layers, uploaded.flat, *pooled)
+
+    def _pool(self, hidden: HiddenStates, tables: PoolingTables) -> Pooled:
         tokens = self.hidden_norm(hidden(tables.prefill_rows, tables.tokens).float(), tables.tokens)
-        memory = Source(self.project["memory"](tokens, tables.tokens), tables.tokens, tables.token_spans)
-        questions = _means(tokens, tables.question_tokens)
-        last_tokens = tokens.index_select(0, tables.last_tokens)
-        lexical = self._lexical_means(tables)
+        return Pooled(
+            memory=self.project["memory"](tokens, tables.tokens),
+            questions=_means(tokens, tables.question_tokens),
+            last_tokens=tokens.index_select(0, tables.last_tokens),
+            options=_means(tokens, tables.option_tokens),
+            lexical=self._lexical_means(tables),
+        )
+
+    def _logits(self, pooled: Pooled, tables: LayerTables) -> Tensor:
+        memory = Source(pooled.memory, tables.tokens, tables.token_spans)
+        questions = pooled.questions
+        last_tokens = pooled.last_tokens
+        lexical = pooled.lexical
 
         options = self._zeros(len(tables.owners))
-        self.project["option_context"].add_to(options, _means(tokens, tables.option_tokens), tables.options)
+        self.project["option_context"].add_to(options, pooled.options, tables.options)
         self.project["option_lexical"].add_to(options, lexical, tables.options)
         self.project["option_question"].add_to(options, questions.index_select(0, tables.owners), tables.options)
         for evidence_layer in self.evidence_layers:
@@ -177,21 +206,21 @@ class JointHead:
         prior = self.prior_cosine(questions + last_tokens, lexical, tables)
         return prior + self.joint_cosine(fields, options, tables) + self._scores(fields, options, tables)
 
-    def _lexical_means(self, tables: Tables) -> Tensor:
+    def _lexical_means(self, tables: PoolingTables) -> Tensor:
         """Return the mean of the LM head's rows for each option's tokens."""
         looked_up = self.lm_head.index_select(0, tables.option_token_ids).to(self.platform.dtype)
-        in_order = torch.arange(len(looked_up), dtype=torch.int32, device=looked_up.device)
-        return _means(looked_up, Bags(in_order, tables.option_tokens.starts))
+        return _means(looked_up, Bags(_in_order(looked_up), tables.option_tokens.starts))
 
-    def _summaries(self, fields: Tensor, options: Tensor, tables: Tables) -> Tensor:
+    def _summaries(self, fields: Tensor, options: Tensor, tables: LayerTables) -> Tensor:
         """Return the sum of each question's options, weighted by the softmax of their likeness to its field."""
         scores = self.kernels.readout(fields * self.width**-0.5, options, tables.option_ranges)
         shares = scores.masked_fill(self.columns >= tables.option_ranges[:, 1:], -math.inf).softmax(-1)
-        rows, starts = tables.question_options
         weights = shares.flatten().index_select(0, tables.logit_places)
-        return F.embedding_bag(rows, options, starts, mode="sum", per_sample_weights=weights)
+        return F.embedding_bag(
+            _in_order(options), options, tables.first_options, mode="sum", per_sample_weights=weights
+        )
 
-    def _scores(self, fields: Tensor, options: Tensor, tables: Tables) -> Tensor:
+    def _scores(self, fields: Tensor, options: Tensor, tables: LayerTables) -> Tensor:
         """Score each option against its field with a small MLP."""
         owners = fields.index_select(0, tables.owners)
         features = torch.cat([owners, options, owners * options, (owners - options).abs()], 1)
@@ -204,6 +233,10 @@ class JointHead:
 
 def _means(table: Tensor, bags: Bags) -> Tensor:
     return F.embedding_bag(bags.rows, table, bags.starts, mode="mean")
+
+
+def _in_order(table: Tensor) -> Tensor:
+    return torch.arange(len(table), dtype=torch.int32, device=table.device)
 
 
 def _scale(logarithm: Tensor) -> float:

@@ -1,4 +1,8 @@
-"""The tables of the joint head. Its activations have a row for each token, for each question or for each option."""
+"""The tables of the joint head. Its activations have a row for each token, for each question or for each option.
+
+The head first pools the prompt's tokens into vectors, and then runs its layers. The layers' tables are padded so that
+their shapes nearly always follow from the capacity for tokens. One graph for each capacity then serves most prefills.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +14,23 @@ from torch import Tensor
 
 from oneread.engine.batching.planner import PlacedSegment
 from oneread.engine.batching.segments import Ints
-from oneread.engine.runner.head_tables import padded, ranges_table, rows_in, rows_table, spans_table, starts_of, upload
-from oneread.ops.tables import MAX_OPTIONS, Rows
+from oneread.engine.runner.head_tables import (
+    Uploaded,
+    capacity_for,
+    padded,
+    ranges_table,
+    rows_in,
+    rows_table,
+    spans_table,
+    starts_of,
+    upload,
+)
+from oneread.ops.tables import CHUNK, MAX_OPTIONS, Rows
+
+# The layers' tables have room for at least this many requests, and for a question and an option in so many tokens.
+REQUESTS = 8
+TOKENS_PER_QUESTION = 64
+TOKENS_PER_OPTION = 16
 
 
 class Bags(NamedTuple):
@@ -22,7 +41,53 @@ class Bags(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tables:
+class PoolingTables:
+    tokens: Rows[Tensor]
+    prefill_rows: Tensor  # [tokens]
+
+    # [questions]
+    question_tokens: Bags
+    last_tokens: Tensor  # the last token of the question's whole prompt
+
+    # [options]
+    option_tokens: Bags
+    option_token_ids: Tensor  # the id of each of `option_tokens.rows`
+
+    @classmethod
+    def of(cls, leaves: Sequence[PlacedSegment], device: torch.device) -> "PoolingTables":
+        segments = [segment for segment, _ in leaves]
+        sizes = _Sizes(leaves)
+        # Each question comes with the first row of its prompt among the head's tokens.
+        questions = [
+            (first, ranges)
+            for first, segment in zip(starts_of(sizes.tokens), segments, strict=True)
+            for ranges in segment.question_ranges
+        ]
+        options = [(first, span) for first, ranges in questions for span in ranges.options]
+        question_rows, question_starts = _bags([(first, ranges.question) for first, ranges in questions])
+        option_rows, option_starts = _bags(options)
+        on_device = upload(
+            device,
+            tokens=rows_table(sizes.tokens),
+            prefill_rows=padded(np.concatenate([row + np.arange(len(segment.tokens)) for segment, row in leaves])),
+            question_rows=question_rows,
+            question_starts=padded(question_starts, sizes.question_capacity, filler=len(question_rows)),
+            last_tokens=padded(np.repeat(np.cumsum(sizes.tokens) - 1, sizes.questions), sizes.question_capacity),
+            option_rows=option_rows,
+            option_starts=padded(option_starts, sizes.option_capacity, filler=len(option_rows)),
+            option_token_ids=np.concatenate([segment.tokens for segment in segments])[option_rows],
+        ).tables()
+        take = on_device.pop
+        return cls(
+            tokens=rows_in(take("tokens")),
+            question_tokens=Bags(take("question_rows"), take("question_starts")),
+            option_tokens=Bags(take("option_rows"), take("option_starts")),
+            **on_device,
+        )
+
+
+@dataclass(frozen=True)
+class LayerTables:
     # Each of these has a group of rows, or a span, for each request.
     tokens: Rows[Tensor]
     questions: Rows[Tensor]
@@ -30,72 +95,61 @@ class Tables:
     token_spans: Tensor
     question_spans: Tensor
 
-    # [tokens]
-    prefill_rows: Tensor
-
     # [questions]
-    question_tokens: Bags
     kinds: Tensor
-    last_tokens: Tensor  # the last token of the question's whole prompt
     option_ranges: Tensor  # [questions, 2]: the first option, and their number
-    question_options: Bags
+    first_options: Tensor
 
     # [options]
-    option_tokens: Bags
-    option_token_ids: Tensor  # the id of each of `option_tokens.rows`
     owners: Tensor  # the option's question
     logit_places: Tensor  # the option's place in flattened [questions, MAX_OPTIONS] logits
 
-    @classmethod
-    def of(cls, leaves: Sequence[PlacedSegment], device: torch.device) -> "Tables":
-        segments = [segment for segment, _ in leaves]
-        lengths = [len(segment.tokens) for segment in segments]
-        question_counts = [len(segment.reads) for segment in segments]
-        # Each question comes with the first row of its prompt among the head's tokens.
-        questions = [
-            (first, ranges)
-            for first, segment in zip(starts_of(lengths), segments, strict=True)
-            for ranges in segment.question_ranges
-        ]
-        option_counts = [len(ranges.options) for _, ranges in questions]
-        question_rows, question_starts = _bags([(first, ranges.question) for first, ranges in questions])
-        option_rows, option_starts = _bags([(first, span) for first, ranges in questions for span in ranges.options])
-        all_options, first_options = _bags(list(zip(starts_of(option_counts), map(range, option_counts), strict=True)))
+    @staticmethod
+    def upload(leaves: Sequence[PlacedSegment], device: torch.device) -> Uploaded:
+        sizes = _Sizes(leaves)
+        questions = [ranges for segment, _ in leaves for ranges in segment.question_ranges]
+        option_counts = [len(ranges.options) for ranges in questions]
         places = [row * MAX_OPTIONS + column for row, count in enumerate(option_counts) for column in range(count)]
-        on_device = upload(
+        requests = max(REQUESTS, len(leaves))
+
+        def rows(counts: Sequence[int], capacity: int) -> Ints:
+            return padded(rows_table(counts), 1 + capacity // CHUNK + requests)
+
+        return upload(
             device,
-            tokens=rows_table(lengths),
-            questions=rows_table(question_counts),
-            options=rows_table([sum(read.options for read in segment.reads) for segment in segments]),
-            token_spans=spans_table(lengths),
-            question_spans=spans_table(question_counts),
-            prefill_rows=padded(np.concatenate([row + np.arange(len(segment.tokens)) for segment, row in leaves])),
-            question_rows=question_rows,
-            question_starts=question_starts,
-            kinds=padded([ranges.kind for _, ranges in questions]),
-            last_tokens=padded(np.repeat(np.cumsum(lengths) - 1, question_counts)),
-            option_ranges=ranges_table(option_counts),
-            all_options=all_options,
-            first_options=first_options,
-            option_rows=option_rows,
-            option_starts=option_starts,
-            option_token_ids=np.concatenate([segment.tokens for segment in segments])[option_rows],
-            owners=padded(np.repeat(np.arange(len(questions)), option_counts)),
-            logit_places=np.array(places, np.int32),
-        )
-        take = on_device.pop
-        return cls(
-            tokens=rows_in(take("tokens")),
-            questions=rows_in(take("questions")),
-            options=rows_in(take("options")),
-            question_tokens=Bags(take("question_rows"), take("question_starts")),
-            question_options=Bags(take("all_options"), take("first_options")),
-            option_tokens=Bags(take("option_rows"), take("option_starts")),
-            **on_device,
+            tokens=rows(sizes.tokens, sizes.token_capacity),
+            questions=rows(sizes.questions, sizes.question_capacity),
+            options=rows(sizes.options, sizes.option_capacity),
+            token_spans=padded(spans_table(sizes.tokens), requests),
+            question_spans=padded(spans_table(sizes.questions), requests),
+            kinds=padded([ranges.kind for ranges in questions], sizes.question_capacity),
+            option_ranges=ranges_table(option_counts, sizes.question_capacity),
+            first_options=padded(starts_of(option_counts), sizes.question_capacity, filler=len(places)),
+            owners=padded(np.repeat(np.arange(len(questions)), option_counts), sizes.option_capacity),
+            logit_places=padded(places, sizes.option_capacity),
         )
 
+    @classmethod
+    def of(cls, uploaded: Uploaded) -> "LayerTables":
+        tables = uploaded.tables()
+        tokens, questions, options = (rows_in(tables.pop(name)) for name in ("tokens", "questions", "options"))
+        return cls(tokens, questions, options, **tables)
 
-def _bags(ranges: Sequence[tuple[int, range]]) -> tuple[Ints, Ints]:
-    """Return the two tables of `Bags`, given ranges and what to add to each. The padding is empty lists."""
+
+class _Sizes:
+    """Each request's tokens, questions and options, and the capacities of the activations that hold them all."""
+
+    def __init__(self, leaves: Sequence[PlacedSegment]) -> None:
+        self.tokens = [len(segment.tokens) for segment, _ in leaves]
+        self.questions = [len(segment.reads) for segment, _ in leaves]
+        self.options = [sum(read.options for read in segment.reads) for segment, _ in leaves]
+        self.token_capacity = capacity_for(sum(self.tokens))
+        # The last question's bag takes in the options' padding, so that question must be padding too.
+        self.question_capacity = capacity_for(max(sum(self.questions) + 1, self.token_capacity // TOKENS_PER_QUESTION))
+        self.option_capacity = capacity_for(max(sum(self.options), self.token_capacity // TOKENS_PER_OPTION))
+
+
+def _bags(ranges: Sequence[tuple[int, range]]) -> tuple[Ints, list[int]]:
+    """Return the two tables of `Bags`, given ranges and what to add to each."""
     rows = np.concatenate([np.arange(shift + span.start, shift + span.stop, dtype=np.int32) for shift, span in ranges])
-    return rows, padded(starts_of([len(span) for _, span in ranges]), filler=len(rows))
+    return rows, starts_of([len(span) for _, span in ranges])

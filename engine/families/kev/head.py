@@ -7,6 +7,7 @@ from torch import Tensor
 
 from oneread.engine.batching.planner import PlacedSegment
 from oneread.engine.model.linear import Linear
+from oneread.engine.runner.head_graphs import HeadGraphs
 from oneread.engine.runner.head_runner import HiddenStates
 from oneread.engine.runner.head_tables import padded, ranges_table, rows_in, rows_table, upload
 from oneread.ops.tables import Rows
@@ -23,7 +24,7 @@ class PointerHead:
         )
         self.kernels = platform.kernels
 
-    def __call__(self, hidden: HiddenStates, leaves: Sequence[PlacedSegment]) -> Tensor:
+    def __call__(self, hidden: HiddenStates, leaves: Sequence[PlacedSegment], graphs: HeadGraphs) -> Tensor:
         questions = [(first_row, ranges) for leaf, first_row in leaves for ranges in leaf.question_ranges]
         option_counts = [len(ranges.options) for _, ranges in questions]
         tables = upload(
@@ -35,7 +36,7 @@ class PointerHead:
             questions=rows_table([1] * len(questions)),
             options=rows_table(option_counts),
             options_by_question=ranges_table(option_counts),
-        )
+        ).tables()
         queries = self._project(self.query, hidden, tables["question_rows"], rows_in(tables["questions"]))
         keys = self._project(self.key, hidden, tables["option_rows"], rows_in(tables["options"]))
         return self.kernels.readout(queries * self.query.outputs**-0.5, keys, tables["options_by_question"])

@@ -5,12 +5,14 @@ import math
 import shutil
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from oneread import Engine, StartupError
 from oneread.engine.answer_cache import AnswerCache
+from oneread.engine.batching.planner import PlacedSegment
 from oneread.engine.batching.segments import QuestionRanges, ReadoutRequest, Segment, text_positions
 from oneread.engine.families.clef import head, tables
 from oneread.engine.families.clef.config import HeadConfig
@@ -175,3 +177,12 @@ def test_a_checkpoint_that_would_be_misread(folder, tmp_path, file, changes, cau
     edit_json(copy / file, **changes) if changes else (copy / file).unlink()
     with pytest.raises(StartupError, match=cause):
         opened(copy)
+
+
+def test_the_last_question_is_always_padding():
+    """`embedding_bag` adds all the options' padding to it."""
+    for count in 63, 64, 128:
+        reads = tuple(ReadoutRequest(row, 0, 1, QuestionRanges(range(1), (range(1),))) for row in range(count))
+        leaf = Segment(np.zeros(128, np.int32), text_positions(0, 128), causal=True, reads=reads)
+        layer_tables = tables.LayerTables.of(tables.LayerTables.upload([PlacedSegment(leaf, 0)], torch.device("cpu")))
+        assert layer_tables.first_options[-1] == count

@@ -139,9 +139,16 @@ def test_a_decision_head_reads_its_own_prefill_when_graphs_take_turns(write, pla
     plans = [eager.plan(prepare(model.family, {"state": state, "questions": questions}).trees) for state in "ab"]
     assert plans[0].layout in graphs.graphs
     calls = [(plan.layout, plan.tables, [[]], partial(head_runner.run, plan)) for plan in plans]
+    expected = [plan.logits(finish(eager.run(*call)).wait()) for plan, call in zip(plans, calls, strict=True)]
+    head_runner.capture(graphs.capturer, max_rows=512)
+    if write is clef.write:
+        assert len(head_runner.graphs.by_layout) == 4
+        replays = [mock.Mock(wraps=graph) for graph in head_runner.graphs.by_layout.values()]
+        head_runner.graphs.by_layout = dict(zip(head_runner.graphs.by_layout, replays, strict=True))
     paused = graphs.run(*calls[0])
     next(paused)
     downloads = [finish(graphs.run(*calls[1])), finish(paused)][::-1]
-    expected = [plan.logits(finish(eager.run(*call)).wait()) for plan, call in zip(plans, calls, strict=True)]
     assert [plan.logits(download.wait()) for plan, download in zip(plans, downloads, strict=True)] == expected
     assert expected[0] != expected[1]
+    if write is clef.write:
+        assert sum(graph.replay.call_count for graph in replays) == len(plans)
