@@ -14,7 +14,9 @@
 //   SHARERS      With 2, the blocks of a cluster each load half of any keys and values that both want.
 
 #include "hopper.cuh"
+#include "maths.cuh"
 #include "tile.cuh"
+#include "ring.cuh"
 #include "attention_panels.cuh"
 #include "attention_softmax.cuh"
 #include "attention_tasks.cuh"
@@ -47,17 +49,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch reserves too little shared memory");
 
-struct Position {  // in the ring
-    int stage = 0;
-    int phase = 0;
-    INLINE void advance() {
-        if (++stage == STAGES) {
-            stage = 0;
-            phase ^= 1;
-        }
-    }
-};
-
 // Returns a value that all of a warp's threads have. The compiler can then keep it in a uniform register.
 INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
@@ -88,7 +79,7 @@ INLINE void load(Panel* panels, const TensorMap& map, Segment rows, int row, int
 
 // The producer's pass sends the keys of the chunk's own segment, and then those of each ancestor.
 INLINE void send_pass(
-    Shared& shared, Position& next, const TensorMap& keys, const TensorMap& values, const Task& task, Chunk chunk,
+    Shared& shared, Ring& next, const TensorMap& keys, const TensorMap& values, const Task& task, Chunk chunk,
     const Span* spans, bool sharing
 ) {
     for (int index = chunk.span; index != NONE;) {
@@ -125,7 +116,7 @@ struct Consumer {
     Shared& shared;
     int group;
     bool sharing;
-    Position next;
+    Ring next;
 
     // Two heads take turns to start their products, so that one's softmax falls within the other's products.
     INLINE void await_turn() const {
@@ -159,7 +150,7 @@ struct Consumer {
         wgmma_commit();
     }
 
-    INLINE void start_sums(Sums& sums, const Fragment* probabilities, Position position) const {
+    INLINE void start_sums(Sums& sums, const Fragment* probabilities, Ring position) const {
         // The values are transposed, so their descriptor also gives the distance from one panel to the next.
         u64 values = wgmma_descriptor(shared.values[0]) + ((sizeof(Panel) / 16 - 1) << 16)
             + position.stage * (sizeof(shared.values[0]) / 16);
@@ -177,7 +168,7 @@ struct Consumer {
         Fragment probabilities[KEYS / 16];
         Scores scores;
         Step step = {};
-        Position previous;
+        Ring previous;
         auto take_softmax = [&] {
             pin_all(scores);
             release(shared.keys_empty[next.stage]);
@@ -315,7 +306,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(
             for (int to = 0; to < GROUPS; ++to)
                 if (Segment rows = task.rows_of(to, tables); rows.size > 0)
                     load<KEY_PANELS>(shared.queries[to], q, rows, 0, 0, shared.queries_full[to], false);
-            Position next;
+            Ring next;
 #pragma unroll 1
             for (int i = 0; i < CHUNKS; ++i)
                 if (passes >> i & 1)

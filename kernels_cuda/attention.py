@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict, dataclass
-from importlib.resources import files
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +11,9 @@ from torch import Tensor
 from oneread.ops.tables import Rows
 from oneread.ops.types import KVCache
 
-from .compiler import checked, compiled
+from .compiler import checked, hopper_cubin
 from .launch import Kernel
 
-HEADERS = ("hopper.cuh", "attention_panels.cuh", "attention_softmax.cuh", "attention_tasks.cuh")
 KEYS = 64  # A step of the softmax takes this many keys.
 PANEL_SIDE = 64  # TMA copies this many rows and columns at a time.
 FAR = 1 << 30  # See attention_panels.cuh.
@@ -89,9 +87,7 @@ class Attention:
         return q.shape[2] == tile.dim and shape.heads_per_kv % tile.heads == 0 and not (shape.gated and tile.chunks > 1)
 
     def cubin(self, shape: Shape) -> bytes:
-        folder = files(__package__)
-        headers = {name: (folder / name).read_text() for name in HEADERS} | {"tile.cuh": _tile_header(self.tile, shape)}
-        return compiled((folder / "attention.cu").read_text(), headers, "sm_90a")
+        return hopper_cubin("attention.cu", {"tile.cuh": _tile_header(self.tile, shape)})
 
     def _kernel(self, shape: Shape) -> Kernel:
         if shape not in self._kernels:

@@ -10,18 +10,6 @@ INLINE constexpr int row_of(int i) { return i / 2 % 2; }  // Returns 0 for the t
 
 INLINE float minus_infinity() { return __int_as_float(0xff800000); }
 
-INLINE float power_of_two(float exponent) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-    return power;
-}
-
-INLINE float reciprocal(float x) {
-    float result;
-    asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(1.0f), "f"(x));
-    return result;
-}
-
 // The first row sees `visible` of the keys. On a causal diagonal, each row sees one more than the row before it.
 INLINE void mask(Scores& scores, int visible, bool is_diagonal) {
     int upper_row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;

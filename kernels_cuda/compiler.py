@@ -1,6 +1,7 @@
 """Compiles CUDA source to a cubin with NVRTC, and caches the result on disk."""
 
 from collections.abc import Mapping
+from importlib.resources import files
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -26,6 +27,14 @@ def version() -> str:
 def compiled(source: str, headers: Mapping[str, str], architecture: str) -> bytes:
     options = [*OPTIONS, f"--gpu-architecture={architecture}".encode()]
     return compiled_once("cuda", (source, headers, options, version()), lambda: _compile(source, headers, options))
+
+
+def hopper_cubin(file: str, generated_headers: Mapping[str, str]) -> bytes:
+    """Compile one of this package's kernels. It may include any of the package's headers, and the generated ones."""
+    folder = files(__package__)
+    paths = sorted(folder.iterdir(), key=lambda path: path.name)
+    headers = {path.name: path.read_text() for path in paths if path.name.endswith(".cuh")}
+    return compiled((folder / file).read_text(), {**headers, **generated_headers}, "sm_90a")
 
 
 def _compile(source: str, headers: Mapping[str, str], options: list[bytes]) -> bytes:

@@ -23,6 +23,7 @@
 
 #include "hopper.cuh"
 #include "tile.cuh"
+#include "ring.cuh"
 #include "gemm_ring.cuh"
 #include "gemm_epilogue.cuh"
 

@@ -50,17 +50,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch reserves too little shared memory");
 
-struct Ring {
-    int stage = 0;
-    int phase = 0;
-    INLINE void advance() {
-        if (++stage == STAGES) {
-            stage = 0;
-            phase ^= 1;
-        }
-    }
-};
-
 // Says which tiles this block computes, and which steps of K. A step is one stage.
 struct TileSchedule {
     int rank, row_tiles, column_tiles, tiles, stride, height, first_step, steps;

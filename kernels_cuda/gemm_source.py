@@ -1,7 +1,6 @@
 """The variants of the GEMM in gemm.cu, and the source of each: its tile, its weights' format and its epilogue."""
 
 from dataclasses import dataclass
-from importlib.resources import files
 from math import ceil
 
 import torch
@@ -10,10 +9,9 @@ from oneread.kernels_torch.int8 import FINE
 from oneread.kernels_torch.packed import SYMMETRIC_ZERO
 from oneread.ops.types import CODE_BITS, PANEL
 
-from .compiler import compiled
+from .compiler import hopper_cubin
 
 EPILOGUES = ("store", "add", "swiglu", "gelu_tanh")
-HEADERS = ("hopper.cuh", "gemm_ring.cuh", "gemm_plain.cuh", "gemm_packed.cuh", "gemm_decode.cuh", "gemm_epilogue.cuh")
 MAX_SHARED_BYTES = 232_448
 # A block of one warpgroup leaves registers free. With some shared memory too, small kernels can run beside it.
 SHARED_BYTES_WITH_ROOM = 208_000
@@ -123,9 +121,7 @@ class Variant:
         return _aligned(stages * (stage + 16) + tile.groups * (64 * tile.blocks + tile.width) * 4)
 
     def cubin(self) -> bytes:
-        folder = files(__package__)
-        headers = {name: (folder / name).read_text() for name in HEADERS} | {"tile.cuh": self._header()}
-        return compiled((folder / "gemm.cu").read_text(), headers, "sm_90a")
+        return hopper_cubin("gemm.cu", {"tile.cuh": self._header()})
 
     def _header(self) -> str:
         tile = self.tile

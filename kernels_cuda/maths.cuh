@@ -26,8 +26,6 @@ INLINE float power_of_two(float x) {
 
 // One warp adds the product of a bf16 [16, 16] and a bf16 [16, 8] to fp32 sums. It rounds as wgmma does.
 INLINE void multiply_16x8x16(float (&sums)[4], uint4 left, uint2 right) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
-        " {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right.x), "r"(right.y));
+    u32 columns[2] = {right.x, right.y};
+    multiply_in_warp(sums, Fragment{{left.x, left.y, left.z, left.w}}, columns);
 }

@@ -1,7 +1,6 @@
 """Compiles and launches the kernels in quantise.cu, which give the same bits as Triton's with Hopper's tiles."""
 
 from dataclasses import replace
-from importlib.resources import files
 from math import ceil
 from types import MappingProxyType
 from typing import Any
@@ -14,7 +13,7 @@ from oneread.ops.interface import Kernels
 from oneread.ops.tables import Rows
 from oneread.ops.types import Int8Rows
 
-from .compiler import compiled
+from .compiler import hopper_cubin
 from .launch import Kernel
 
 WARP_CHANNELS = 1024
@@ -81,9 +80,7 @@ def cubin(op: str, width: int, planes: int) -> bytes:
         constexpr int THREADS = {threads}, RESIDENT = {min(32, 65536 // REGISTERS[op] // threads)};
         constexpr float LARGEST = {LARGEST}, FINE = {FINE}, SMALLEST_PEAK = {SMALLEST_PEAK};
     """
-    folder = files(__package__)
-    headers = {name: (folder / name).read_text() for name in ("hopper.cuh", "maths.cuh")}
-    return compiled((folder / "quantise.cu").read_text(), headers | {"shape.cuh": shape}, "sm_90a")
+    return hopper_cubin("quantise.cu", {"shape.cuh": shape})
 
 
 def _threads(op: str, width: int) -> int:

@@ -23,18 +23,23 @@ SAMPLE = {
 }
 
 
+def disassembled(cubin, folder):
+    """Returns the kernel's machine code, its registers, and the bytes of its stack."""
+    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    path = folder / "kernel.cubin"
+    path.write_bytes(cubin)
+    dump = subprocess.run([tool, "-res-usage", "-sass", path], capture_output=True, text=True, check=True).stdout
+    return dump, *map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump).groups())
+
+
 @pytest.mark.parametrize(
     "every", [pytest.param(False, marks=pytest.mark.nvidia_compile), pytest.param(True, marks=pytest.mark.matrix)]
 )
 def test_tiles_compile_to_overlapped_products_with_the_registers_that_they_hand_over(tmp_path, every):
-    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-    cubin = tmp_path / "kernel.cubin"
     candidates = [gemm for gemm in cuda.hopper_gemms(132) if every or gemm.tile in SAMPLE[gemm.precision]]
     assert len(candidates) >= sum(map(len, SAMPLE.values()))
     for index, candidate in enumerate(candidates):
-        cubin.write_bytes(candidate.precompile(("store", "add", "swiglu")[index % 3], 1))
-        dump = subprocess.run([tool, "-res-usage", "-sass", cubin], capture_output=True, text=True, check=True).stdout
-        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump).groups())
+        dump, registers, stack = disassembled(candidate.precompile(("store", "add", "swiglu")[index % 3], 1), tmp_path)
         # If the kernel had fewer registers than it expects, a warpgroup would wait for ever for the loader's.
         tile = candidate.run.tile
         assert tile.groups == 1 or registers == 65536 // (128 * (tile.groups + 1)) // 8 * 8, candidate.name
@@ -50,14 +55,11 @@ def test_tiles_compile_to_overlapped_products_with_the_registers_that_they_hand_
 def test_attention_compiles_to_overlapped_products_with_no_spills(tmp_path, every):
     from oneread.kernels_cuda.attention import Shape
 
-    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-    cubin = tmp_path / "kernel.cubin"
     attentions = [candidate.run for candidate in cuda.hopper_attentions(132)]
     for attention in attentions if every else (attentions[0], attentions[-1]):
         tile = attention.tile
-        cubin.write_bytes(attention.cubin(Shape(4, 6, gated=True) if tile.dim == 256 else Shape(16, 1, gated=False)))
-        dump = subprocess.run([tool, "-res-usage", "-sass", cubin], capture_output=True, text=True, check=True).stdout
-        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump).groups())
+        shape = Shape(4, 6, gated=True) if tile.dim == 256 else Shape(16, 1, gated=False)
+        dump, registers, stack = disassembled(attention.cubin(shape), tmp_path)
         assert tile.groups == 1 or registers == 65536 // (128 * (tile.groups + 1)) // 8 * 8, tile
         assert stack == 0, tile
         assert "gsb0, 0x1" in dump, tile
@@ -68,11 +70,8 @@ def test_attention_compiles_to_overlapped_products_with_no_spills(tmp_path, ever
 def test_the_quantisers_compile_and_hardly_spill(tmp_path, op, width):
     from oneread.kernels_cuda.quantise import cubin
 
-    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-    path = tmp_path / "kernel.cubin"
-    path.write_bytes(cubin(op, width, planes=1))
-    usage = subprocess.run([tool, "-res-usage", path], capture_output=True, text=True, check=True).stdout
-    assert int(re.search(r"STACK:(\d+)", usage)[1]) <= 16
+    _, _, stack = disassembled(cubin(op, width, planes=1), tmp_path)
+    assert stack <= 16
 
 
 def test_a_cubin_is_cached_by_its_source_and_a_fault_is_reported(monkeypatch, tmp_path):
