@@ -33,11 +33,7 @@ class Span(NamedTuple):
 
 def time_calls(call: Callable[[Input], object], inputs: Iterator[Input]) -> Timing:
     """`call` must return only when the device has finished."""
-    if _seconds(call, next(inputs)) <= SLOW_SECONDS:  # A quick call is warmed up twice, and a slow one once.
-        call(next(inputs))
-    seconds: list[float] = []
-    while len(seconds) < (SLOW_CALLS if seconds and min(seconds) > SLOW_SECONDS else CALLS):
-        seconds.append(_seconds(call, next(inputs)))
+    [seconds] = _repeated(lambda argument: [_seconds(call, argument)], inputs)
     return summarise(seconds)
 
 
@@ -48,16 +44,7 @@ def time_by_turns(calls: Sequence[Callable[[Input], object]], inputs: Iterator[I
         time.sleep(SPINNING_SECONDS)
         return _seconds(call, argument)
 
-    def turn() -> list[float]:
-        argument = next(inputs)
-        return [after_a_pause(call, argument) for call in calls]
-
-    if min(turn()) <= SLOW_SECONDS:
-        turn()
-    turns: list[list[float]] = []
-    while len(turns) < (SLOW_CALLS if turns and min(map(min, turns)) > SLOW_SECONDS else CALLS):
-        turns.append(turn())
-    return [list(seconds) for seconds in zip(*turns, strict=True)]
+    return _repeated(lambda argument: [after_a_pause(call, argument) for call in calls], inputs)
 
 
 def time_beside(call: Callable[[Input], object], inputs: Iterator[Input], long_inputs: Iterator[Input]) -> Timing:
@@ -84,6 +71,16 @@ def fastest(calls: Mapping[Name, Callable[[], object]]) -> Name:
 def summarise(seconds: Sequence[float]) -> Timing:
     p50, p90, longest = (np.percentile(seconds, [50, 90, 100]) * 1e3).round(3).tolist()
     return Timing(calls=len(seconds), p50_ms=p50, p90_ms=p90, max_ms=longest)
+
+
+def _repeated(turn: Callable[[Input], list[float]], inputs: Iterator[Input]) -> list[list[float]]:
+    """Warm up, and then repeat a turn that times one or more calls. Returns each call's seconds."""
+    if min(turn(next(inputs))) <= SLOW_SECONDS:  # A quick call is warmed up twice, and a slow one once.
+        turn(next(inputs))
+    turns: list[list[float]] = []
+    while len(turns) < (SLOW_CALLS if turns and min(map(min, turns)) > SLOW_SECONDS else CALLS):
+        turns.append(turn(next(inputs)))
+    return [list(seconds) for seconds in zip(*turns, strict=True)]
 
 
 def _seconds(call: Callable[[Input], object], argument: Input) -> float:
