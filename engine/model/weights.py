@@ -37,6 +37,7 @@ Loaded = TypeVar("Loaded")
 READOUT = "readout.weight"  # This is our name for the one tensor in READOUT_FILE.
 READOUT_FILE = "readout.safetensors"
 SINGLE_SHARD = "model.safetensors"  # A checkpoint with no index keeps all its weights in this file.
+PIECE_BYTES = 128 * 2**20
 
 
 class _Index(BaseModel):
@@ -114,8 +115,7 @@ def stored_weights(
 
     def read(name: str) -> Tensor:
         with _opened(stored[name].path) as shard:
-            tensor: Tensor = shard.get_tensor(stored[name].key)
-            return tensor.to(device, copy=True)  # A view would keep the shard mapped.
+            return _copied(shard.get_tensor(stored[name].key), device)
 
     def read_matrix(name: str) -> Matrix:
         if name in by_expert:
@@ -202,6 +202,22 @@ def _opened(path: Path) -> Iterator[Any]:
             yield shard
     except (SafetensorError, OSError) as error:
         raise StartupError(f"{path} is damaged or incomplete ({error}). Download it again.") from error
+
+
+def _copied(mapped: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor out of its file. A view would keep the shard mapped.
+
+    For a GPU it goes through pinned memory. All of torch's threads then read the disk, while the last piece is sent.
+    """
+    if device.type == "cpu":
+        return mapped.clone()
+    tensor = torch.empty_like(mapped, device=device)
+    targets, pieces = (each.flatten().view(torch.uint8).split(PIECE_BYTES) for each in (tensor, mapped))
+    for target, piece in zip(targets, pieces, strict=True):
+        pinned = piece.pin_memory()
+        torch.cuda.current_stream(device).synchronize()  # Otherwise pinned pieces could pile up behind a busy GPU.
+        target.copy_(pinned, non_blocking=True)
+    return tensor
 
 
 def _read_together(headers: Sequence[_Header], device: torch.device) -> Tensor:
