@@ -1,17 +1,15 @@
 """Tuning for a model on this GPU, at a first start or by `oneread tune`. It needs the config, but no weights."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from tqdm import tqdm
 
 from oneread.errors import StartupError, describe_briefly
-from oneread.ops.types import Epilogue
-from oneread.platforms import Platform, Quantization, select_platform
+from oneread.platforms import Platform, select_platform
 from oneread.platforms.first_start import coarse_row_counts, tune_once
-from oneread.platforms.gemms import Gemms, GemmShape
+from oneread.platforms.gemms import Gemms
 from oneread.platforms.tuned_ops import TunedOp
 from oneread.platforms.tuning import GemmTuner, compile_for, time_attention
 from oneread.platforms.tuning_ops import time_op
@@ -23,7 +21,7 @@ from .model.checkpoint import Checkpoint
 from .model.config import DecoderConfig
 from .model.decoder import check_fit
 from .model.footprint import keeps_packed
-from .model.schemes import packed_schemes
+from .model.gemm_shapes import gemm_shapes
 from .model.shard import check_split, rank_config
 from .model.vision_config import VisionConfig
 from .tuning_calls import TypicalCalls
@@ -96,38 +94,6 @@ def tune(config: EngineConfig) -> Iterator[TuningTable]:
     else:
         table.shapes[name] = {max_rows: times}
         yield table
-
-
-def gemm_shapes(
-    config: DecoderConfig, quantization: Quantization | None, ranks: int = 1, packed: bool = False
-) -> list[GemmShape]:
-    """The shapes of the GEMMs in one rank's layers. Those that do the most of the model's work come first."""
-    tensors = rank_config(config, ranks).tensor_shapes()
-    schemes = packed_schemes(config) if packed else {}
-    ending: Epilogue = "partial" if quantization and ranks > 1 else "add"
-    # DeltaNet's gates are never quantised, and every rank computes them all.
-    gates = GemmShape("bf16", "store", 2 * config.linear_num_value_heads, config.hidden_size)
-
-    def fused(epilogue: Epilogue, module: str, *projections: str) -> GemmShape:
-        weights = [tensors[f"{module}.{projection}.weight"] for projection in projections]
-        scheme = schemes.get(f"{module}.{projections[0]}.weight")
-        precision = scheme.format if scheme else quantization or "bf16"
-        return GemmShape(precision, epilogue, sum(weight[0] for weight in weights), weights[0][1])
-
-    uses = Counter[GemmShape]()
-    for index, kind in enumerate(config.layer_types):
-        if kind == "full_attention":
-            mixer = f"layers.{index}.self_attn"
-            uses.update([fused("store", mixer, "q_proj", "k_proj", "v_proj"), fused(ending, mixer, "o_proj")])
-        else:
-            mixer = f"layers.{index}.linear_attn"
-            uses.update([fused("store", mixer, "in_proj_qkv", "in_proj_z"), gates, fused(ending, mixer, "out_proj")])
-        mlp = f"layers.{index}.mlp"
-        if config.experts:  # The grouped GEMM chooses its own tiles.
-            uses.update([GemmShape("bf16", "store", config.experts.router_outputs, config.hidden_size)])
-        else:
-            uses.update([fused("swiglu", mlp, "gate_proj", "up_proj"), fused(ending, mlp, "down_proj")])
-    return sorted(uses, key=lambda shape: -uses[shape] * shape.columns * shape.depth)
 
 
 def _row_counts(max_rows: int) -> list[int]:

@@ -16,9 +16,9 @@ from oneread.engine.batching.planner import plan
 from oneread.engine.batching.segments import one_token
 from oneread.engine.checks.agreement import difference
 from oneread.engine.model.decoder import Decoder
+from oneread.engine.model.gemm_shapes import gemm_shapes
 from oneread.engine.model.weights import dummy_weights
 from oneread.engine.resumable import finish
-from oneread.engine.tuning import gemm_shapes
 from oneread.kernels_torch import attention, linear
 from oneread.launcher.cli import app
 from oneread.ops.types import Epilogue, KVCache

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 from oneread import Engine
 from oneread.engine.batching.buckets import make_buckets
 from oneread.engine.loading import Model
+from oneread.engine.model.gemm_shapes import gemm_shapes
 from oneread.engine.parallel.worker_group import WorkerGroup
-from oneread.engine.tuning import gemm_shapes
 from oneread.launcher.cli import app
 from oneread.platforms import first_start
 from oneread.platforms.first_start import plan_steps, tune_once

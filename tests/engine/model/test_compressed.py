@@ -16,8 +16,8 @@ from oneread.engine.loading import Model
 from oneread.engine.model import matrices
 from oneread.engine.model.checkpoint import Checkpoint
 from oneread.engine.model.footprint import loaded_bytes
+from oneread.engine.model.gemm_shapes import gemm_shapes
 from oneread.engine.model.linear import Linear
-from oneread.engine.tuning import gemm_shapes
 from oneread.kernels_torch.packed import decode
 from oneread.platforms import select_platform
 from oneread.platforms.group import TensorParallelGroup

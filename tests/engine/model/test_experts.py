@@ -17,7 +17,7 @@ from oneread.engine.loading import Model
 from oneread.engine.model.checkpoint import Checkpoint
 from oneread.engine.model.config import DecoderConfig
 from oneread.engine.model.footprint import loaded_bytes
-from oneread.engine.tuning import gemm_shapes
+from oneread.engine.model.gemm_shapes import gemm_shapes
 from oneread.kernels_torch import experts as torch_experts
 from oneread.ops.interface import EXPERT_OPS
 from oneread.platforms import select_platform
