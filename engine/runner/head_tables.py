@@ -4,7 +4,7 @@ A head packs the rows of all leaves into each activation, with one group of rows
 group, as they do at each segment, so a row's bits do not depend on the other groups.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -75,10 +75,12 @@ class Uploaded(NamedTuple):
         return views(self.flat, self.places)
 
 
-def upload(device: torch.device, **tables: Ints) -> Uploaded:
-    """Queue one copy of all the tables to the device."""
-    [places], length = lay_out([{name: table.shape for name, table in tables.items()}])
-    flat = np.zeros(length, np.int32)
-    for name, view in views(flat, places).items():
-        view[...] = tables[name]
-    return Uploaded(staged(flat, device).to(device, non_blocking=True), places)
+def upload(device: torch.device, *groups: Mapping[str, Ints]) -> list[Uploaded]:
+    """Queue one copy of all these groups of tables. The first group's array holds nothing of the others."""
+    layouts, length = lay_out({name: table.shape for name, table in group.items()} for group in groups)
+    on_host = np.zeros(length, np.int32)
+    for group, places in zip(groups, layouts, strict=True):
+        for name, view in views(on_host, places).items():
+            view[...] = group[name]
+    flat = staged(on_host, device).to(device, non_blocking=True)
+    return [Uploaded(flat[: max(part.stop for _, part, _ in places)], places) for places in layouts]

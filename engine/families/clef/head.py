@@ -23,7 +23,7 @@ from oneread.ops.types import KVCache
 from oneread.platforms import Platform
 
 from .config import PROJECTIONS, HeadConfig
-from .tables import Bags, LayerTables, PoolingTables
+from .tables import Bags, LayerTables, PoolingTables, upload_tables
 
 NORM_EPS = 1e-5
 COSINE_EPS = 1e-20  # This only keeps a vector of zeros from giving NaN.
@@ -90,8 +90,9 @@ class EvidenceLayer:
         self.mlp = MLP(weights, "feedforward_norm", "feedforward.0", "feedforward.3", platform)
 
     def forward(self, options: Tensor, memory: Source, tables: LayerTables) -> None:
+        """The memory is in fp32, as a norm takes it."""
         rows = tables.options
-        normalised = memory._replace(x=self.memory_norm(memory.x.float(), memory.rows))
+        normalised = memory._replace(x=self.memory_norm(memory.x, memory.rows))
         self.attention.add_to(options, self.query_norm(options, rows), rows, normalised)
         self.mlp.add_to(options, rows)
 
@@ -161,14 +162,13 @@ class JointHead:
         self.columns = torch.arange(MAX_OPTIONS, dtype=torch.int32, device=lm_head.device)
 
     def __call__(self, hidden: HiddenStates, leaves: Sequence[PlacedSegment], graphs: HeadGraphs) -> Tensor:
-        device = self.lm_head.device
-        pooled = self._pool(hidden, PoolingTables.of(leaves, device))
-        uploaded = LayerTables.upload(leaves, device)
+        for_layers, for_pooling = upload_tables(leaves, self.lm_head.device)
+        pooled = self._pool(hidden, PoolingTables.of(for_pooling))
 
         def run_layers(flat: Tensor, *vectors: Tensor) -> Tensor:
-            return self._logits(Pooled(*vectors), LayerTables.of(uploaded._replace(flat=flat)))
+            return self._logits(Pooled(*vectors), LayerTables.of(for_layers._replace(flat=flat)))
 
-        return graphs.run(uploaded.shapes, run_layers, uploaded.flat, *pooled)
+        return graphs.run(for_layers.shapes, run_layers, for_layers.flat, *pooled)
 
     def _pool(self, hidden: HiddenStates, tables: PoolingTables) -> Pooled:
         tokens = self.hidden_norm(hidden(tables.prefill_rows, tables.tokens).float(), tables.tokens)
@@ -190,8 +190,9 @@ class JointHead:
         self.project["option_context"].add_to(options, pooled.options, tables.options)
         self.project["option_lexical"].add_to(options, lexical, tables.options)
         self.project["option_question"].add_to(options, questions.index_select(0, tables.owners), tables.options)
+        fp32_memory = memory._replace(x=memory.x.float())
         for evidence_layer in self.evidence_layers:
-            evidence_layer.forward(options, memory, tables)
+            evidence_layer.forward(options, fp32_memory, tables)
 
         fields = self._zeros(len(questions))
         self.project["question"].add_to(fields, questions, tables.questions)

@@ -27,16 +27,15 @@ class PointerHead:
     def __call__(self, hidden: HiddenStates, leaves: Sequence[PlacedSegment], graphs: HeadGraphs) -> Tensor:
         questions = [(first_row, ranges) for leaf, first_row in leaves for ranges in leaf.question_ranges]
         option_counts = [len(ranges.options) for _, ranges in questions]
-        tables = upload(
-            self.device,
-            question_rows=padded([first_row + ranges.question[-1] for first_row, ranges in questions]),
-            option_rows=padded(
-                [first_row + option[-1] for first_row, ranges in questions for option in ranges.options]
-            ),
-            questions=rows_table([1] * len(questions)),
-            options=rows_table(option_counts),
-            options_by_question=ranges_table(option_counts),
-        ).tables()
+        on_host = {
+            "question_rows": padded([first_row + ranges.question[-1] for first_row, ranges in questions]),
+            "option_rows": padded([row + option[-1] for row, ranges in questions for option in ranges.options]),
+            "questions": rows_table([1] * len(questions)),
+            "options": rows_table(option_counts),
+            "options_by_question": ranges_table(option_counts),
+        }
+        [uploaded] = upload(self.device, on_host)
+        tables = uploaded.tables()
         queries = self._project(self.query, hidden, tables["question_rows"], rows_in(tables["questions"]))
         keys = self._project(self.key, hidden, tables["option_rows"], rows_in(tables["options"]))
         return self.kernels.readout(queries * self.query.outputs**-0.5, keys, tables["options_by_question"])

@@ -179,10 +179,14 @@ def test_a_checkpoint_that_would_be_misread(folder, tmp_path, file, changes, cau
         opened(copy)
 
 
-def test_the_last_question_is_always_padding():
-    """`embedding_bag` adds all the options' padding to it."""
+def test_the_options_padding_goes_to_questions_that_are_padding():
+    """`embedding_bag` adds up the rows from one start to the next, and from the last start to the end."""
     for count in 63, 64, 128:
         reads = tuple(ReadoutRequest(row, 0, 1, QuestionRanges(range(1), (range(1),))) for row in range(count))
         leaf = Segment(np.zeros(128, np.int32), text_positions(0, 128), causal=True, reads=reads)
-        layer_tables = tables.LayerTables.of(tables.LayerTables.upload([PlacedSegment(leaf, 0)], torch.device("cpu")))
-        assert layer_tables.first_options[-1] == count
+        uploaded, _ = tables.upload_tables([PlacedSegment(leaf, 0)], torch.device("cpu"))
+        layer_tables = tables.LayerTables.of(uploaded)
+        starts = layer_tables.first_options.tolist()
+        assert starts[: count + 1] == list(range(count + 1))
+        assert starts == sorted(starts)
+        assert starts[-1] <= len(layer_tables.owners)
