@@ -109,6 +109,12 @@ class Gemms:
             if candidate.name in times and candidate.precision == shape.precision
         )
 
+    def is_hand_written(self, shape: GemmShape) -> bool:
+        """Whether the table gives this shape's smallest batches to a hand-written kernel."""
+        named = {candidate.name: candidate for candidate in self.candidates_for(shape)}
+        fastest = self.table.fastest(str(shape), 1, named)
+        return fastest is not None and named[fastest].source in ("cuda", "hip")
+
     def is_tuned(self, precision: str) -> bool:
         """Whether the table knows any shape of that precision that has run so far, and none of them is stale."""
         shapes = {shape for shape, _ in self._chosen if shape.precision == precision}

@@ -11,9 +11,11 @@ import torch
 from oneread.errors import StartupError
 from oneread.ops.types import CODE_BITS, PANEL
 from oneread.platforms import Platform
+from oneread.platforms.gemms import Gemms
 
 from .config import DecoderConfig, Shape
 from .experts_config import ROUTER, is_stacked
+from .gemm_shapes import gemm_shapes
 from .schemes import packed_schemes
 from .shard import rank_config
 from .vision import GEMM_DEPTH
@@ -34,6 +36,8 @@ def keeps_packed(
         return False
     if choice != "auto":
         return choice == "packed"
+    if _is_no_slower_packed(config, platform, ranks):
+        return True
     decoded = loaded_bytes(rank_config(config, ranks), vision, replace(platform, keeps_packed=False), dummy=False)
     return decoded > DECODED_SHARE * _free_for_rank(platform, ranks)
 
@@ -117,6 +121,16 @@ def bytes_per_row(config: DecoderConfig, platform: Platform) -> int:
         "linear_attention": delta_net_heads * config.linear_value_head_dim + 2 * config.linear_num_value_heads,
     }
     return 4 * config.hidden_size + max(widths[kind] for kind in config.layer_types) * platform.dtype.itemsize
+
+
+def _is_no_slower_packed(config: DecoderConfig, platform: Platform, ranks: int) -> bool:
+    """This was measured only for INT4 in its usual scheme, on a tuned hand-written GEMM. See docs/benchmarks.md."""
+    gemms = platform.kernels.linear
+    schemes = {(scheme.format, scheme.group_size, scheme.symmetric) for scheme in packed_schemes(config).values()}
+    if not isinstance(gemms, Gemms) or schemes != {("int4", 128, True)}:
+        return False
+    shapes = gemm_shapes(config, None, ranks, packed=True)
+    return all(gemms.is_hand_written(shape) for shape in shapes if shape.precision == "int4")
 
 
 def _packed_bytes(shape: Shape, scheme: Scheme, scale_bytes: int) -> int:

@@ -13,7 +13,9 @@ from oneread.engine.loading import Model
 from oneread.engine.model.checkpoint import Checkpoint
 from oneread.engine.model.footprint import bytes_per_row
 from oneread.engine.runner.memory_plan import MemoryPlan
-from oneread.platforms import Platform, memory, select_platform
+from oneread.platforms import Platform, cuda, memory, select_platform
+from oneread.platforms.gemms import Candidate, Gemms
+from oneread.platforms.tuning_table import TuningTable
 from support.checkpoints import write_chat, write_d3, write_released_shape
 from support.packed import declare, files_bytes
 from support.requests import TICKET
@@ -69,6 +71,30 @@ def test_a_large_gpu_gives_up_nothing_and_packs_past_60_percent(data, tmp_path, 
     assert planned(folder, gpu(gib * GIB))[1] == MemoryPlan(4096, 8192)
     model, plan, _ = planned(declare(folder, "int4", 128), gpu(gib * GIB))
     assert (model.keeps_packed, plan) == (packed, MemoryPlan(4096, 8192))
+
+
+@pytest.mark.parametrize(
+    ("shape", "scheme", "has_cuda_gemm", "packed"),
+    [
+        ("d3-turbo", ("int4", 128, True), True, True),
+        ("d3-turbo", ("int4", 128, True), False, False),
+        ("d3-turbo", ("int4", 32, False), True, False),
+        ("d3-turbo", ("nvfp4", 16, True), True, False),
+        ("d3-turbo", ("fp8", None, True), True, False),
+        ("d3-lite", ("int4", 128, True), True, False),
+    ],
+    ids=str,
+)
+def test_an_h200_keeps_packed_only_what_is_no_slower_so(data, tmp_path, gpu, shape, scheme, has_cuda_gemm, packed):
+    table = TuningTable.for_device(*cuda.TUNED_HOPPERS)
+    names = {(key.split()[0], name) for key, by_rows in table.shapes.items() for name in by_rows[min(by_rows)]}
+    candidates = [Candidate(*name.split(" ", 1), precision, run=None) for precision, name in names]
+    gemms = Gemms([gemm for gemm in candidates if has_cuda_gemm or gemm.source != "cuda"], table)
+    platform = gpu(139 * GIB)
+    platform = replace(platform, kernels=replace(platform.kernels, linear=gemms))
+    folder = declare(write_released_shape(tmp_path / "d3", data, shape), *scheme)
+    assert planned(folder, platform)[0].keeps_packed == packed
+    assert not planned(folder, platform, weights="decoded")[0].keeps_packed
 
 
 def test_the_vision_towers_graphs_are_counted_unless_the_engine_is_eager(tiny, gpu):
