@@ -36,6 +36,8 @@ def linear(
         stripe = matrix[..., begin:end, :]
         target = out[:, begin // 2 if epilogue == "swiglu" else begin :]
         operands = (inputs, stripe)
+        # TMA pads K with zeros, and int8 has whole panels. Other loads have no mask, so their steps must divide K.
+        step = tile.depth if tiles.descriptors or scales is not None else math.gcd(depth, tile.depth)
         if tiles.descriptors:
             operands = (
                 TensorDescriptor.from_tensor(inputs, [tile.rows, tile.depth]),
@@ -44,7 +46,7 @@ def linear(
         _gemm[(triton.cdiv(len(inputs), tile.rows) * triton.cdiv(end - begin, tile.columns),)](
             *operands, x_scales, *(None if vector is None else vector[begin:] for vector in (scales, bias)), target,
             rows.count, end - begin, depth, inputs.stride(0), matrix.stride(-2), matrix.stride(0), out.stride(0),
-            BM=tile.rows, BN=tile.columns, BK=tile.depth, DIES=tiles.dies, DESCRIPTORS=tiles.descriptors,
+            BM=tile.rows, BN=tile.columns, BK=step, DIES=tiles.dies, DESCRIPTORS=tiles.descriptors,
             PLANES=len(inputs) // len(x), EPILOGUE=epilogue, **tile.options | {"enable_fp_fusion": scales is None},
         )  # fmt: skip
         begin = end

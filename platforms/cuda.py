@@ -186,11 +186,18 @@ def portable_tiles(processors: int, shared_bytes: int = SHARED_BYTES, min_rows: 
         GemmTile(rows=64, columns=128, warps=4, stages=3, cost=2.4),
         GemmTile(rows=64, columns=64, warps=4, stages=4, cost=1.5),
     )
-    # The large tiles suit prefills, and the short ones decode steps. 64x32 suits DeltaNet's gates.
+    wide = GemmTile(rows=128, columns=256, warps=8, stages=3, cost=6.8)  # It reads the least from L2 for each sum.
+    # The large tiles suit prefills, and the short ones decode steps. The last suits DeltaNet's gates.
     bf16_for_tuning = (
-        *(pipelined(rows, columns, 32, 2) for rows, columns in ((128, 256), (256, 128))),
+        *(pipelined(rows, columns, 64, 2) for rows, columns in ((256, 128), (64, 256), (128, 64), (32, 64), (16, 64))),
+        pipelined(128, 256, 32, 2, "shallow"),
         pipelined(128, 128, 32, 2, "paired", programs=2),
-        *(pipelined(rows, columns, 64, 2) for rows, columns in ((128, 64), (64, 32), (32, 64), (16, 64))),
+        GemmTile(rows=128, columns=128, warps=4, stages=3, variant="4 warps"),
+        GemmTile(rows=128, columns=128, warps=4, stages=4, variant="4 warps 4 stages"),
+        GemmTile(rows=128, columns=128, warps=8, stages=4, variant="4 stages"),
+        GemmTile(rows=64, columns=128, depth=128, warps=4, stages=3, variant="deep"),
+        GemmTile(rows=64, columns=128, warps=4, stages=4, variant="4 stages"),
+        pipelined(64, 16, 256, 2),
     )
     int8_sizes = ((128, 256), (256, 128), (128, 64), (32, 64), (16, 64))
     int8_for_tuning = (pipelined(rows, columns, PANEL, 1) for rows, columns in int8_sizes)
@@ -203,7 +210,7 @@ def portable_tiles(processors: int, shared_bytes: int = SHARED_BYTES, min_rows: 
     )
     by_rows = RowTile(programs=4 * processors, warps=8)
     return Tiles(
-        gemm=GemmTiles(candidates=tall_enough(*gemm, *bf16_for_tuning), processors=processors),
+        gemm=GemmTiles(candidates=tall_enough(*gemm, wide, *bf16_for_tuning), processors=processors, second_launch=2),
         int8_gemm=GemmTiles(candidates=tall_enough(*at_panel_depth(gemm), *int8_for_tuning), processors=processors),
         packed_gemm=GemmTiles(candidates=tall_enough(*packed_gemm), processors=processors),
         expert_gemm=tuple(
@@ -212,7 +219,7 @@ def portable_tiles(processors: int, shared_bytes: int = SHARED_BYTES, min_rows: 
         attention=(AttentionTile(keys=32, warps=8),),
         attention_step=AttentionTile(keys=32, warps=4),
         solve=replace(by_rows, warps=4),
-        scan=ScanTile(programs=4 * processors, values=64, warps=4),
+        scan=ScanTile(programs=4 * processors, values=64, warps=8),  # With four warps, the state would spill.
         short_leaf=ScanTile(programs=4 * processors, values=64, warps=4),
         quantise=by_rows,
         rms_norm_int8=by_rows,

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from oneread.kernels_torch.linear import linear
+from oneread.kernels_triton.tiles import GemmTiles
 from oneread.platforms import cuda, select_platform
 from oneread.platforms.kernels import triton_kernels
 from support.tensors import DEVICE, activation, assert_rows_close, product, random
@@ -28,6 +29,16 @@ def test_every_tile_is_right(kernels, micro_batch, epilogue, tolerance):
         actual = product(gemm, x, weight, epilogue, micro_batch.rows)
         assert_rows_close(actual, expected, micro_batch.rows, tolerance)
         assert (actual[int(micro_batch.rows.count) :] == 1).all()
+
+
+def test_a_tile_that_is_deeper_than_the_rows_reads_nothing_past_them(micro_batch):
+    deep = max(cuda.portable_tiles(8).gemm.candidates, key=lambda tile: tile.depth)
+    kernels = triton_kernels(replace(cuda.portable_tiles(8), gemm=GemmTiles(candidates=(deep,), processors=8)))
+    x = activation(micro_batch, deep.depth + 64)
+    weight = random(48, deep.depth + 64) / 18
+    assert_rows_close(
+        product(kernels.linear, x, weight, "store", micro_batch.rows), x.float() @ weight.float().T, micro_batch.rows
+    )
 
 
 @pytest.mark.parametrize("columns", [8, 96])
