@@ -47,6 +47,11 @@ class RunningServer(NamedTuple):
     port: int
 
 
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+
+
 def _body(compressed: bool = True, **fields: Any) -> bytes:
     question = {"type": "noul", "instructions": f"Is item {random.getrandbits(32)} in view?"}
     request = {"state": f"Camera {random.getrandbits(32)}.", "questions": {"q": question}, **fields}
@@ -170,14 +175,20 @@ def _server(arguments: Sequence[str]) -> Iterator[RunningServer]:
             process.terminate()
 
 
-def _post(port: int, body: bytes) -> int:
+def _post(port: int, body: bytes) -> Reply:
     connection = HTTPConnection(HOST, port, TIMEOUT_SECONDS)
     try:
         is_compressed = body.startswith(zstandard.FRAME_HEADER)
         connection.request("POST", ROUTE, body, {"Content-Encoding": "zstd"} if is_compressed else {})
-        return connection.getresponse().status
+        response = connection.getresponse()
+        return Reply(response.status, response.read())
     finally:
         connection.close()
+
+
+def _expect(status: int, reply: Reply, request: str) -> None:
+    if reply.status != status:
+        raise ConnectionError(f"{request} got {reply.status} instead of {status}: {json.loads(reply.body)['message']}")
 
 
 def _flood(server: RunningServer, bodies: Sequence[bytes], clients: int) -> dict[str, Any]:
@@ -189,7 +200,7 @@ def _flood(server: RunningServer, bodies: Sequence[bytes], clients: int) -> dict
         replies = [threads.submit(_post, server.port, bodies[number % len(bodies)]) for number in range(clients)]
         while wait(replies, timeout=0.01).not_done:
             peak = max(peak, server.process.memory_info().rss)
-    statuses = Counter(str(reply.exception() or reply.result()) for reply in replies)
+    statuses = Counter(str(reply.exception() or reply.result().status) for reply in replies)
     return {
         "mib_above_idle": (peak - idle) // MIB,
         "statuses": statuses,
@@ -203,8 +214,7 @@ def _time_small_requests(port: int, calls: int = TIMED_CALLS) -> dict[str, Any]:
         noise = np.random.default_rng().integers(0, 256, (256, 256, 3), np.uint8)
         body = _body(compressed=False, images=[_picture(Image.fromarray(noise), "JPEG")])
         started = time.perf_counter()
-        if (status := _post(port, body)) != 200:
-            raise ConnectionError(f"a small request got {status}")
+        _expect(200, _post(port, body), "a small request")
         seconds.append(time.perf_counter() - started)
     return vars(summarise(seconds))
 
@@ -233,13 +243,13 @@ def _trickling(port: int) -> Iterator[None]:
 
 
 def _latency(server: RunningServer) -> dict[str, Any]:
-    clips = _body(videos=[_long_clip(frame_rate=30, keyframe_interval=300)] * 4, options={"deadline_ms": 8000})
+    options = {"deadline_ms": 8000, "long_context": True}  # Four clips make a prompt of over 12,000 tokens.
+    clips = _body(videos=[_long_clip(frame_rate=30, keyframe_interval=300)] * 4, options=options)
     _time_small_requests(server.port, calls=3)
     figures = {"idle": _time_small_requests(server.port)}
     with _trickling(server.port):
         figures["beside_trickling_uploads"] = _time_small_requests(server.port)
-    if (status := _post(server.port, clips)) != 504:
-        raise ConnectionError(f"the clips got {status}, so they were not abandoned")
+    _expect(504, _post(server.port, clips), "the request that should miss its deadline")
     return figures | {"after_abandoned_clips": _time_small_requests(server.port)}
 
 
