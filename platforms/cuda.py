@@ -189,14 +189,10 @@ def portable_tiles(processors: int, shared_bytes: int = SHARED_BYTES, min_rows: 
     wide = GemmTile(rows=128, columns=256, warps=8, stages=3, cost=6.8)  # It reads the least from L2 for each sum.
     # The large tiles suit prefills, and the short ones decode steps. The last suits DeltaNet's gates.
     bf16_for_tuning = (
-        *(pipelined(rows, columns, 64, 2) for rows, columns in ((256, 128), (64, 256), (128, 64), (32, 64), (16, 64))),
+        *(pipelined(rows, columns, 64, 2) for rows, columns in ((256, 128), (128, 64), (32, 64), (16, 64))),
         pipelined(128, 256, 32, 2, "shallow"),
         pipelined(128, 128, 32, 2, "paired", programs=2),
         GemmTile(rows=128, columns=128, warps=4, stages=3, variant="4 warps"),
-        GemmTile(rows=128, columns=128, warps=4, stages=4, variant="4 warps 4 stages"),
-        GemmTile(rows=128, columns=128, warps=8, stages=4, variant="4 stages"),
-        GemmTile(rows=64, columns=128, depth=128, warps=4, stages=3, variant="deep"),
-        GemmTile(rows=64, columns=128, warps=4, stages=4, variant="4 stages"),
         pipelined(64, 16, 256, 2),
     )
     int8_sizes = ((128, 256), (256, 128), (128, 64), (32, 64), (16, 64))
