@@ -15,6 +15,7 @@ from oneread import Engine
 from oneread.bench import request_rate, startup, suite, timing, under_load
 from oneread.bench.client import Server, ServerError
 from oneread.bench.device_time import Launch, busy_seconds
+from oneread.bench.parts import serving
 from oneread.bench.report import markdown
 from oneread.bench.results import Results
 from oneread.bench.run_info import RunInfo
@@ -81,8 +82,10 @@ def test_the_device_is_busy_once_while_kernels_overlap_and_not_between_them():
 
 
 def test_a_run_stores_and_reports_each_row_and_only_repeats_hit_the_answer_cache(tiny, tmp_path, monkeypatch):
-    for name in ("SHORT", "THROUGHPUT_WORKLOAD", "TOKENS_256"):
+    for name in ("SHORT", "THROUGHPUT_WORKLOAD"):
         monkeypatch.setattr(suite, name, SMALL)
+    for name in ("THROUGHPUT_WORKLOAD", "TOKENS_256"):
+        monkeypatch.setattr(serving, name, SMALL)
     monkeypatch.setattr(suite, "LOADS", [FLOOD])
     monkeypatch.setattr(under_load, "ARRIVALS_PER_SECOND", 5)
     # Threads stand in for the other processes, each of which would take seconds to import torch.
@@ -112,9 +115,10 @@ def test_a_run_stores_and_reports_each_row_and_only_repeats_hit_the_answer_cache
 
 
 def test_the_short_requests_go_to_the_small_model_and_the_bulk_to_the_large(tiny, monkeypatch):
-    monkeypatch.setattr(suite, "TOKENS_256", SMALL)
-    monkeypatch.setattr(suite, "TWO_MODELS", Load("load-two-models", Workload("bulk", state="text"), clients=2))
-    monkeypatch.setattr(suite, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(serving, "TOKENS_256", SMALL)
+    monkeypatch.setattr(serving, "TWO_MODELS", Load("load-two-models", Workload("bulk", state="text"), clients=2))
+    for module in (suite, serving):
+        monkeypatch.setattr(module, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     config = EngineConfig.parse(model=tiny, platform="cpu")
     large, small = start_together(config, [str(tiny)])
     tokens = {large: [], small: []}
@@ -134,7 +138,7 @@ def test_the_short_requests_go_to_the_small_model_and_the_bulk_to_the_large(tiny
 
 
 def test_with_no_answer_cache_a_repeat_gets_no_figure(tiny, monkeypatch):
-    monkeypatch.setattr(suite, "THROUGHPUT_WORKLOAD", SMALL)
+    monkeypatch.setattr(serving, "THROUGHPUT_WORKLOAD", SMALL)
     monkeypatch.setattr(suite, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     results = suite.run_suite(
         lambda: Engine(tiny, platform="cpu", answer_cache_mib=0), [SMALL], ["repeated"], 0, RunInfo()

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from oneread import Engine, RequestError, StartupError
-from oneread.bench import load_clients, suite, throughput, timing
+from oneread.bench import load_clients, throughput, timing
+from oneread.bench.baseline import Baseline
 from oneread.bench.client import Server
 from oneread.bench.device_time import Launch, attribute_time
 from oneread.bench.projections import time_projections
@@ -147,7 +148,7 @@ def test_with_no_cache_nothing_is_called_warm(start):
 
 
 def test_only_the_chosen_parts_run_and_a_late_failure_loses_nothing(start, tmp_path, monkeypatch):
-    monkeypatch.setattr(suite.Baseline, "respond", lambda *_: 1 / 0)
+    monkeypatch.setattr(Baseline, "respond", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run_suite(start, [TEXT], ["engine", "transformers"], 0, RunInfo(out=tmp_path / "out.json"))
     results = Results.read(tmp_path / "out.json")
