@@ -25,7 +25,6 @@ from support import as_ada, checkpoints
 LONGEST_FILES = {
     "test_compilation.py",
     "test_same_bits.py",
-    "test_playground.py",
     "test_checking.py",
     "test_manual_samples.py",
     "test_compare.py",
