@@ -17,7 +17,7 @@ from support.gfx942 import anatomy
 from support.gfx942.products import Product
 from support.trees import segment, tables
 
-pytestmark = [pytest.mark.gfx942, pytest.mark.slow]
+pytestmark = pytest.mark.gfx942
 
 ROWS = 337
 DEPTH = 5120
@@ -65,6 +65,13 @@ def mixers(runs, tiles):
     yield "DeltaNet, a whole short leaf", short_leaves, ""
 
 
+def test_mfmas_take_at_least_65_percent_of_attentions_inner_loop(runs):
+    name, run, _ = next(mixers(runs, rocm.tiles(304)))
+    assert name == "Attention, 2 x 256 wide"
+    assert anatomy.mfma_share(anatomy.inner_loop(run)) >= 0.65
+
+
+@pytest.mark.slow
 def test_every_matrix_kernel_keeps_each_simd_of_a_cu_supplied(hip, runs):
     tiles = rocm.tiles(304)
     print("\n| Kernel | Registers | LDS, KB | Waves per CU | Inner loop's MFMAs | Share of cycles | Bytes per weight |")
