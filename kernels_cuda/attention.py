@@ -13,6 +13,7 @@ from oneread.ops.types import KVCache
 
 from .compiler import checked, hopper_cubin
 from .launch import Kernel
+from .wgmma import Operand, wgmma
 
 KEYS = 64  # A step of the softmax takes this many keys.
 PANEL_SIDE = 64  # TMA copies this many rows and columns at a time.
@@ -123,39 +124,20 @@ def ragged_map(tensor: Tensor) -> Any:
 
 
 def _tile_header(tile: Tile, shape: Shape) -> str:
-    """Return the text of tile.cuh. It is generated because a wgmma instruction names each of its accumulators."""
+    """Return the text of tile.cuh."""
     constants = asdict(tile) | shape._asdict() | {"shared_bytes": tile.shared_bytes}
     return "\n".join(
         [
             *(f"constexpr int {name.upper()} = {int(value)};" for name, value in constants.items()),
-            _wgmma("multiply_keys", KEYS, from_registers=False, transposed=False),
-            _wgmma("multiply_keys", KEYS, from_registers=True, transposed=False),
-            _wgmma("multiply_values", tile.columns, from_registers=True, transposed=True),
+            _multiply("multiply_keys", KEYS, from_registers=False, transposed=False),
+            _multiply("multiply_keys", KEYS, from_registers=True, transposed=False),
+            _multiply("multiply_values", tile.columns, from_registers=True, transposed=True),
         ]
     )
 
 
-def _wgmma(name: str, columns: int, from_registers: bool, transposed: bool) -> str:
+def _multiply(name: str, columns: int, from_registers: bool, transposed: bool) -> str:
     """Return a function that multiplies `first`, [64, 16], by `second`: [columns, 16], or else its transpose."""
-    count = columns // 2
-    operands = ", ".join(f"%{index}" for index in range(count))
-    sums = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
-    if from_registers:
-        parameter = "const Fragment& first"
-        first = "{" + ", ".join(f"%{count + 2 + index}" for index in range(4)) + "}"
-        inputs = ", ".join(f'"r"(first.pairs[{index}])' for index in range(4))
-        layouts = f"{int(transposed)}"
-    else:
-        parameter = "u64 first"
-        first = f"%{count + 2}"
-        inputs = '"l"(first)'
-        layouts = f"0, {int(transposed)}"
-    return f"""
-        INLINE void {name}(float (&sums)[{count}], {parameter}, u64 second, int adding) {{
-            asm volatile(
-                "{{ .reg .pred adding; setp.ne.b32 adding, %{count + 1}, 0;"
-                "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.bf16.bf16"
-                " {{{operands}}}, {first}, %{count}, adding, 1, 1, {layouts}; }}"
-                : {sums} : "l"(second), "r"(adding), {inputs});
-        }}
-    """
+    first = "const Fragment& first" if from_registers else "u64 first"
+    statement = wgmma(columns, Operand("first", from_registers), "second", transposed=transposed, adding="adding")
+    return f"INLINE void {name}(float (&sums)[{columns // 2}], {first}, u64 second, int adding) {{ {statement} }}"

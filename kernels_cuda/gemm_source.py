@@ -10,6 +10,7 @@ from oneread.kernels_torch.packed import SYMMETRIC_ZERO
 from oneread.ops.types import CODE_BITS, PANEL
 
 from .compiler import hopper_cubin
+from .wgmma import Operand, wgmma
 
 EPILOGUES = ("store", "add", "swiglu", "gelu_tanh")
 MAX_SHARED_BYTES = 232_448
@@ -151,28 +152,11 @@ class Variant:
         return "\n".join([*lines, *map(self._multiply, widths)])
 
     def _multiply(self, width: int) -> str:
-        """Return the source of one wgmma. It is generated because the instruction names each of its accumulators."""
-        count = width // 2
-        is_int8 = self.precision == "int8"
-        sums = ", ".join(f'"+{"r" if is_int8 else "f"}"(sums[{index}])' for index in range(count))
-        targets = ", ".join(f"%{index}" for index in range(count))
-        x = f"%{count}"
-        if self.grouping:
-            inputs = ", ".join(f'"r"(weight.pairs[{index}])' for index in range(4))
-            weight = "{" + ", ".join(f"%{count + 1 + index}" for index in range(4)) + "}"
-        else:
-            inputs = '"l"(weight)'
-            weight = f"%{count + 1}"
-        operands = f"{weight}, {x}" if self.tile.swapped else f"{x}, {weight}"
-        types = "k32.s32.s8.s8" if is_int8 else "k16.f32.bf16.bf16"
-        # These say to add to the sums, to negate neither operand, and to transpose none of those in shared memory.
-        flags = "1" if is_int8 else "1, 1, 1, 0" if self.grouping else "1, 1, 1, 0, 0"
-        return f"""
-            template <> INLINE void multiply<{width}>(Sum* sums, u64 x, WeightOperand weight) {{
-                asm volatile("wgmma.mma_async.sync.aligned.m64n{width}{types} {{{targets}}}, {operands}, {flags};"
-                             : {sums} : "l"(x), {inputs});
-            }}
-        """
+        """Return the function that runs one wgmma of this width."""
+        weight = Operand("weight", in_registers=self.grouping is not None)
+        first, second = (weight, "x") if self.tile.swapped else (Operand("x"), "weight")
+        statement = wgmma(width, first, second, int8=self.precision == "int8")
+        return f"template <> INLINE void multiply<{width}>(Sum* sums, u64 x, WeightOperand weight) {{ {statement} }}"
 
 
 def _choice(name: str, value: str, choices: tuple[str, ...]) -> str:
