@@ -188,7 +188,7 @@ def _post(port: int, body: bytes) -> Reply:
 
 def _expect(status: int, reply: Reply, request: str) -> None:
     if reply.status != status:
-        raise ConnectionError(f"{request} got {reply.status} instead of {status}: {json.loads(reply.body)['message']}")
+        raise ConnectionError(f"{request} got {reply.status} instead of {status}: {reply.body[:300]!r}")
 
 
 def _flood(server: RunningServer, bodies: Sequence[bytes], clients: int) -> dict[str, Any]:
