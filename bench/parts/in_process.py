@@ -31,12 +31,13 @@ def time_latency(run: Run, workload: Workload, projections_process: Executor | N
     counted = [run.counted(count) for count in counts[-timing.calls :]]
     row.tokens = round(fmean(tokens for tokens, _ in counted))
     row.computed_tokens = round(fmean(computed for _, computed in counted))
+    last_trees = prepared(run.engine, counts[-1].request).trees
     # A pinned system prefix is always cached, so it does not make a workload warm.
-    prefix = sum(len(tree.tokens) for tree in prepared(run.engine, counts[-1].request).trees if tree.pinned)
+    prefix = sum(len(tree.tokens) for tree in last_trees if tree.pinned)
     row.warm = row.computed_tokens < row.tokens - prefix
     run.note_memory(row)
     if workload.is_plain and not workload.repeats_state:
-        shares = experts_used(run.engine, prepared(run.engine, counts[-1].request).trees)
+        shares = experts_used(run.engine, last_trees)
         row.experts_used = [round(share, 3) for share in shares] or None
     run.recorder.timed(workload.name, engine=timing)
     if workload.yardstick:
