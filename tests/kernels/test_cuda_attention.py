@@ -5,10 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from oneread.ops.types import KVCache
 from oneread.platforms import select_platform
 from oneread.platforms.attentions import Attentions
-from support.tensors import DEVICE, activation, poisoned, random
+from support.tensors import DEVICE, activation, keys_and_values, poisoned
 from support.trees import segment, tables
 
 pytestmark = pytest.mark.gpu
@@ -36,9 +35,7 @@ def attentions():
 def test_every_tile_gives_the_bits_of_triton_and_writes_only_its_chunks(attentions, heads, kv_heads, dim, gated):
     triton = select_platform("auto", "triton", "auto").kernels.attention
     batch = tables(TREES, DEVICE, max_rows=1024)
-    kv = KVCache(*random(2, kv_heads, batch.row_capacity, dim))
-    for part in kv:
-        part[:, sum(tree.size.rows for tree in TREES) :] = torch.nan
+    kv = keys_and_values(batch, TREES, kv_heads, dim)
     for micro_batch in batch.micro_batches:
         q = activation(micro_batch, heads, dim) * 2
         q[::7] *= 30  # In these rows most probabilities underflow, and so do some of the rescaled sums.

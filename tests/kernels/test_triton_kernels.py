@@ -11,7 +11,7 @@ from oneread.kernels_triton.tiles import SMALL_MICRO_BATCH
 from oneread.ops.tables import HISTORY, PAGE
 from oneread.ops.types import Gates, HeadNorm, KVCache, Rotary, Slots
 from oneread.platforms.kernels import torch_kernels
-from support.tensors import DEVICE, activation, assert_rows_close, poisoned, random
+from support.tensors import DEVICE, activation, assert_rows_close, keys_and_values, poisoned, random
 from support.trees import segment, tables
 
 REFERENCE = torch_kernels()
@@ -62,9 +62,7 @@ def test_rope(kernels, dim, pairs, normed):
 )
 def test_attention(kernels, heads, kv_heads, dim, gated):
     batch = tables(TREES, DEVICE, max_rows=128)
-    memory = KVCache(*random(2, kv_heads, batch.row_capacity, dim))
-    for part in memory:
-        part[:, sum(tree.size.rows for tree in TREES) :] = torch.nan
+    memory = keys_and_values(batch, TREES, kv_heads, dim)
     for micro_batch in batch.micro_batches:
         q = activation(micro_batch, heads, dim) * 2
         gate = activation(micro_batch, heads + 1, dim)[:, 1:] if gated else None

@@ -2,7 +2,7 @@
 
 import torch
 
-from oneread.ops.types import DeferredSteps
+from oneread.ops.types import DeferredSteps, KVCache
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -15,6 +15,13 @@ def activation(micro_batch, *shape, dtype=torch.bfloat16):
     x = random(len(micro_batch.positions), *shape, dtype=dtype)
     x[int(micro_batch.rows.count) :] = torch.nan
     return x
+
+
+def keys_and_values(batch, trees, kv_heads, dim):
+    kv = KVCache(*random(2, kv_heads, batch.row_capacity, dim))
+    for part in kv:
+        part[:, sum(tree.size.rows for tree in trees) :] = torch.nan
+    return kv
 
 
 def poisoned(*shape, dtype=torch.bfloat16):
