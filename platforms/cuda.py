@@ -215,7 +215,7 @@ def portable_tiles(processors: int, shared_bytes: int = SHARED_BYTES, min_rows: 
         attention=(AttentionTile(keys=32, warps=8),),
         attention_step=AttentionTile(keys=32, warps=4),
         solve=replace(by_rows, warps=4),
-        scan=ScanTile(programs=4 * processors, values=64, warps=8),  # With four warps, the state would spill.
+        scan=ScanTile(programs=4 * processors, values=64, warps=8),  # Four warps would spill far more.
         short_leaf=ScanTile(programs=4 * processors, values=64, warps=4),
         quantise=by_rows,
         rms_norm_int8=by_rows,
