@@ -53,7 +53,8 @@ def decoded(prompts, texts, activations):
         patch.setattr(int8, "quantise", quantise_steps)
         patch.setattr(linear, "linear", all_rows_at_once)
         patch.setattr(sample, "sample", follow)
-        with decoding(MODEL, GREEDY, quantization="int8", max_thoughts=PROMPTS, rows=2048) as scheduler:
+        settings = {"kernels": "torch", "quantization": "int8"}  # The patches replace the torch kernels.
+        with decoding(MODEL, GREEDY, max_thoughts=PROMPTS, rows=2048, **settings) as scheduler:
             scheduler.submit([thought(prompt, budget=TOKENS)[0] for prompt in prompts]).result(10 * TIMEOUT)
     return torch.stack(steps, 1)
 
