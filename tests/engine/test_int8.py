@@ -63,7 +63,8 @@ def on_cpu(with_outliers):
 def test_the_rotation_saves_a_model_with_outlier_channels(with_outliers, on_cpu, monkeypatch):
     exact, rotated = on_cpu
     monkeypatch.setattr(int8, "rotate", lambda x: x.float())
-    unrotated = answered(with_outliers, platform="cpu", quantization="int8")
+    # The CPU's own kernels would go on rotating the activations, and any model would then be far off.
+    unrotated = answered(with_outliers, platform="cpu", kernels="torch", quantization="int8")
     assert 0 < rms(rotated, exact) < rms(unrotated, exact) / 3
 
 
