@@ -53,7 +53,7 @@ def test_an_op_agrees_with_its_reference_and_keeps_its_bits_on_any_number_of_thr
 
 
 @pytest.mark.skipif(not OTHERS, reason="this CPU has only one instruction set")
-@pytest.mark.parametrize("isa", OTHERS or PRESENT)
+@pytest.mark.parametrize("isa", OTHERS)
 def test_every_instruction_set_gives_the_same_bits_in_fp32(kernels):
     def differs(case):
         return not same(cpu_ops.run(case, kernels, torch.float32), cpu_ops.run(case, FASTEST, torch.float32))
