@@ -1,16 +1,17 @@
 """Makes a Hopper GPU run the path of other NVIDIA GPUs: Ada's tiles and instructions, in 99 KB of shared memory.
 
-As a program, this module is the `oneread` command on that path. It does not reach the processes that the command
-starts, so pass --no-tune, and run `tune` through it first.
+As a program, this module is the `oneread` command on that path.
 """
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from oneread.platforms import cuda
 
 ADA = (8, 9)
+SITE = Path(__file__).with_name("as_ada_site")
 
 
 def compile_for_ada(monkeypatch):
@@ -23,6 +24,12 @@ def compile_for_ada(monkeypatch):
 
 
 def install(monkeypatch):
+    """Puts this process on Ada's path, and also its ranks and its tuning process, which inherit `sys.path`."""
+    install_here(monkeypatch)
+    monkeypatch.syspath_prepend(SITE)
+
+
+def install_here(monkeypatch):
     compile_for_ada(monkeypatch)
     find = cuda.find
 
