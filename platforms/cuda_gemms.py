@@ -10,12 +10,12 @@ from .gemms import Candidate
 # A tile is named as in tuning tables. There are many sizes, because filling a whole number of waves matters more than a
 # tile's size.
 INT8_TILES = """
-    16x96, 16x80 split, 64x32, 64x48, 64x64, 64x96, 64x128, 64x80 split,
+    16x96, 16x128, 16x144, 16x80 split, 64x32, 64x48, 64x64, 64x96, 64x128, 64x80 split,
     128x64, 128x80, 128x96, 128x128, 128x160, 128x192, 128x80 split, 128x128 shared, 128x144 shared, 128x256 shared,
     192x80 split, 192x160 split, 192x112 shared, 192x128 shared, 192x144 shared, 192x160 shared,
     256x128, 256x80 split, 256x160 split, 256x80 shared, 256x112 shared, 256x128 shared, 256x144 shared,
     256x160 shared, 256x176 shared, 256x192 shared, 384x128 shared,
-    192x192 swapped shared, 192x256 swapped shared, 256x128 swapped shared
+    192x128 swapped shared, 192x192 swapped shared, 192x256 swapped shared, 256x128 swapped shared
 """
 BF16_TILES = """
     16x16, 16x48, 32x16, 32x32, 64x32, 64x48, 64x64, 64x96, 64x128,
