@@ -14,7 +14,6 @@ CALLS = 20
 # Calls that each take longer than SLOW_SECONDS are timed only SLOW_CALLS times.
 SLOW_CALLS = 3
 SLOW_SECONDS = 2.0
-SPINNING_SECONDS = 0.03  # After a call, OpenMP's idle threads keep their cores for less than this.
 
 Input = TypeVar("Input")
 Name = TypeVar("Name")
@@ -37,11 +36,13 @@ def time_calls(call: Callable[[Input], object], inputs: Iterator[Input]) -> Timi
     return summarise(seconds)
 
 
-def time_by_turns(calls: Sequence[Callable[[Input], object]], inputs: Iterator[Input]) -> list[list[float]]:
+def time_by_turns(
+    calls: Sequence[Callable[[Input], object]], inputs: Iterator[Input], pause_seconds: float = 0
+) -> list[list[float]]:
     """Return each call's seconds. They take turns, so that a slow spell of the machine falls on all of them."""
 
     def after_a_pause(call: Callable[[Input], object], argument: Input) -> float:
-        time.sleep(SPINNING_SECONDS)
+        time.sleep(pause_seconds)
         return _seconds(call, argument)
 
     return _repeated(lambda argument: [after_a_pause(call, argument) for call in calls], inputs)

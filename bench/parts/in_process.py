@@ -19,6 +19,8 @@ from oneread.bench.workloads import Workload
 from oneread.bench.yardsticks import time_yardstick
 from oneread.engine import BaselineModel, Segment, experts_used
 
+SPINNING_SECONDS = 0.03  # After a call, OpenMP's idle threads keep their cores for less than this.
+
 
 def time_latency(run: Run, workload: Workload, projections_process: Executor | None = None) -> None:
     row = run.recorder.row(workload.name)
@@ -55,24 +57,27 @@ def _time_beside_projections(
     int8 = run.recorder.results.conditions.quantization == "int8"
     projections = Projections.of(BaselineModel(run.engine), sum(run.computed_lengths(workload)), int8)
     threads = torch.get_num_threads()
-    engine, alone = time_by_turns(
-        [ask, lambda _: other.submit(project_once, projections, threads).result()], workload.requests()
-    )
+    calls = [ask, lambda _: other.submit(project_once, projections, threads).result()]
+    engine, alone = time_by_turns(calls, workload.requests(), SPINNING_SECONDS)
     run.recorder.row(workload.name).projections_ratio = round(median(map(truediv, engine, alone)), 3)
     run.recorder.timed(workload.name, projections=summarise(alone))
     return summarise(engine)
 
 
 def time_head(run: Run, workload: Workload) -> None:
-    """Time prefills as they are, and with nothing to read out, so that the runner leaves the head out."""
+    """Time prefills as they are, and with nothing to read out, so that the runner leaves the head out.
+
+    The two take turns, because the head costs less than a GPU's speed drifts as it warms up.
+    """
 
     def prefill(trees: Sequence[Segment]) -> object:
         return run.engine.core.scheduler.submit(trees).result()
 
     rounds = (prepared(run.engine, request).trees for request in workload.requests())
-    with_head = time_calls(prefill, rounds)
-    without_head = time_calls(prefill, ([_without_reads(tree) for tree in trees] for trees in rounds))
-    run.recorder.timed(workload.name, with_head=with_head, without_head=without_head)
+    # Each half of a pair has a state of its own, so that the second is not served from the prefix cache.
+    pairs = ((trees, [_without_reads(tree) for tree in next(rounds)]) for trees in rounds)
+    with_head, without_head = time_by_turns([lambda pair: prefill(pair[0]), lambda pair: prefill(pair[1])], pairs)
+    run.recorder.timed(workload.name, with_head=summarise(with_head), without_head=summarise(without_head))
 
 
 def time_thoughts(run: Run, workload: Workload) -> None:

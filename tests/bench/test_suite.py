@@ -91,7 +91,6 @@ def test_the_ceiling_multiplies_every_weight_once(engine):
 
 def test_calls_that_take_turns_alternate_and_only_those_after_the_warm_up_are_timed(monkeypatch):
     monkeypatch.setattr(timing, "CALLS", 3)
-    monkeypatch.setattr(timing, "SPINNING_SECONDS", 0)
     seen = []
     seconds = timing.time_by_turns([seen.append, lambda number: seen.append(-number)], iter(range(1, 9)))
     assert seen == [1, -1, 2, -2, 3, -3, 4, -4, 5, -5]
