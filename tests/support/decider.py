@@ -1,6 +1,7 @@
 """Tiny checkpoints in the layouts of Perplexity Decider, and reference answers from transformers."""
 
 import json
+import shutil
 
 import torch
 import transformers
@@ -39,6 +40,14 @@ def write(folder, release):
     write_json(folder / "decision_config.json", settings | {"temperature": TEMPERATURE})
     if release in JOINT_CONFIGS:
         write_json(folder / "joint_config.json", JOINT_CONFIGS[release] | {"readout_offset": 0})
+    return folder
+
+
+def write_released_shape(folder, data, layers=None):
+    """Writes the shape and settings of v1.3's 4B model, with no weights, so load it with dummy weights."""
+    checkpoints.write_released_shape(folder, data, "d3-mini", layers)
+    shutil.copyfile(data / "families/pplx-flash-v1.3-decision_config.json", folder / "decision_config.json")
+    shutil.copyfile(data / "families/pplx-v1.3-joint_config.json", folder / "joint_config.json")
     return folder
 
 

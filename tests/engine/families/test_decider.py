@@ -10,7 +10,7 @@ from oneread import Engine, RequestError, StartupError
 from oneread.engine.batching.segments import paths
 from support import decider
 from support.backbone import TOLERANCE, family_in, gap
-from support.checkpoints import edit_json, write_json, write_released_shape
+from support.checkpoints import edit_json, write_json
 from support.media import clip, photo
 from support.requests import TICKET, prepare, probabilities, start, workload
 
@@ -29,10 +29,7 @@ def joint(folders):
 
 @pytest.fixture
 def released(data, tmp_path):
-    folder = write_released_shape(tmp_path / "model", data, "d3-mini")
-    shutil.copyfile(data / "families/pplx-flash-v1.3-decision_config.json", folder / "decision_config.json")
-    shutil.copyfile(data / "families/pplx-v1.3-joint_config.json", folder / "joint_config.json")
-    return folder
+    return decider.write_released_shape(tmp_path / "model", data)
 
 
 def test_the_published_ids_of_v1_3(data, released):

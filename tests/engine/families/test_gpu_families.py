@@ -1,4 +1,4 @@
-"""Kev and Clef at their released widths on a GPU, where their heads run behind captured graphs."""
+"""Decider, Kev and Clef at their released widths on a GPU, where the decision heads run behind captured graphs."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +9,12 @@ from typer.testing import CliRunner
 
 from oneread import Engine
 from oneread.launcher.cli import app
-from support import clef, kev
+from support import clef, decider, kev
 from support.requests import REPORT, TICKET, workload
 
 pytestmark = pytest.mark.gpu
 
-WRITERS = {"kev": kev.write_released_shape, "clef": clef.write_released_shape}
+WRITERS = {"decider": decider.write_released_shape, "kev": kev.write_released_shape, "clef": clef.write_released_shape}
 
 
 def run(*words):
