@@ -35,9 +35,8 @@ def install_here(monkeypatch):
 
     def find_as_ada():
         device = find()  # The new name keeps this path's tuning table and fingerprint apart from the GPU's own.
-        return replace(
-            device, name=f"{device.name} as Ada", tiles=cuda.other_tiles(*ADA, device.processors), native=None
-        )
+        tiles = cuda.other_tiles(*ADA, device.processors)
+        return replace(device, name=f"{device.name} as Ada", tiles=tiles, native=None, relatives=())
 
     monkeypatch.setattr(cuda, "find", find_as_ada)
 
