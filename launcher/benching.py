@@ -22,6 +22,7 @@ from oneread.bench.startup import STARTS
 from oneread.bench.under_load import ARRIVALS, TWO_MODELS
 from oneread.bench.workloads import WORKLOADS, Workload
 from oneread.engine import WEIGHT_FORMATS, EngineConfig
+from oneread.server import access_log
 
 from .file_flags import output_file
 from .flags import with_engine_flags
@@ -93,9 +94,10 @@ def model(
     start = partial(start_engine, config)
     time_table = partial(tables.time_table, ask_started, rows=rows) if "table" in (part or ()) else None
     start_pair = partial(start_checked_engines, config, [small_model]) if small_model else None
-    results = suite.run_suite(
-        start, _workloads(workload), part or (), soak, run_info, arrivals, starts, time_table, start_pair
-    )
+    with access_log.discarding_lines():  # Thousands of them would bury the figures.
+        results = suite.run_suite(
+            start, _workloads(workload), part or (), soak, run_info, arrivals, starts, time_table, start_pair
+        )
     print(markdown([results]), end="")
 
 

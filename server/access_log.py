@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
+import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 PROBES = ("/health", "/health/live", "/ready", "/metrics")
@@ -46,3 +49,17 @@ class AccessLog:
             record.created = sent_at
             record.fields = line._asdict() | {"duration_ms": milliseconds}
             log.handle(record)
+
+
+@contextmanager
+def discarding_lines() -> Iterator[None]:
+    """During the block, the lines cost as much to make as ever, but go nowhere."""
+    with open(os.devnull, "w", encoding="utf-8") as nowhere:
+        handler = logging.StreamHandler(nowhere)
+        log.addHandler(handler)
+        log.propagate = False
+        try:
+            yield
+        finally:
+            log.propagate = True
+            log.removeHandler(handler)

@@ -74,6 +74,14 @@ def test_a_model_is_benchmarked_without_a_subcommand(tiny, monkeypatch):
     assert "--soak SECONDS" in bench(tiny, "--part", "soak", status=2)
 
 
+def test_the_log_has_the_figures_and_no_line_for_each_request(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(starting, "settle_interpreter", lambda: None)
+    caplog.set_level("INFO", "oneread")
+    bench("--platform", "cpu", tiny, "--workload", "text-1", "--part", "http")
+    assert "text-1, http:" in caplog.text
+    assert "POST" not in caplog.text
+
+
 def test_a_table_is_timed_against_the_engine_and_measured_without_one(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(starting, "settle_interpreter", lambda: None)
     bench("--platform", "cpu", tiny, "--workload", "text-1", "--part", "table", "--rows", 2, "--out", tmp_path / "a")
