@@ -9,6 +9,9 @@ from contextlib import ExitStack
 from oneread.engine import Engine, EngineConfig, check_at_startup, start_together
 
 SWITCH_SECONDS = 0.0002  # With Python's default, the event loop and the scheduler each wait up to 5 ms for the GIL.
+# A full garbage collection comes after this many of the middle generation, where Python's default is 10. With a full
+# queue it stops every thread for 15 ms or more, and finds almost nothing. The server also collects after large bodies.
+MIDDLE_COLLECTIONS_PER_FULL = 200
 
 
 def start_engine(config: EngineConfig) -> Engine:
@@ -43,6 +46,8 @@ def settle_interpreter() -> None:
     # A full collection would walk all of torch's objects, and stop every thread for longer than a prefill takes.
     gc.collect()
     gc.freeze()
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, MIDDLE_COLLECTIONS_PER_FULL)
     if "triton" in sys.modules:  # At exit, Triton 3.9 would list all its frozen objects as leaks.
         atexit.register(gc.unfreeze)
     sys.setswitchinterval(SWITCH_SECONDS)
