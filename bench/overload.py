@@ -200,6 +200,9 @@ def _flood(server: RunningServer, bodies: Sequence[bytes], clients: int) -> dict
         replies = [threads.submit(_post, server.port, bodies[number % len(bodies)]) for number in range(clients)]
         while wait(replies, timeout=0.01).not_done:
             peak = max(peak, server.process.memory_info().rss)
+    for reply in replies:  # A model that refuses these requests would show a low peak that means nothing.
+        if not reply.exception() and 400 <= reply.result().status < 500:
+            _expect(200, reply.result(), "a request of the flood")
     statuses = Counter(str(reply.exception() or reply.result().status) for reply in replies)
     return {
         "mib_above_idle": (peak - idle) // MIB,
