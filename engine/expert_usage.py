@@ -28,7 +28,7 @@ def experts_used(engine: Engine, trees: Sequence[Segment]) -> list[float]:
     if not decoder.config.experts:
         return []
     platform = decoder.platform
-    planned = executor.plan(trees)
+    planned = finish(executor.plan(trees))
     batch = planned.layout.view(torch.from_numpy(planned.tables).to(platform.device.torch_device))
     chosen: list[Tensor] = []
 

@@ -32,18 +32,15 @@ class Layout(NamedTuple):
         """The rows that the prefill computes. Those that come from the prefix cache follow them."""
         return self.first_rows[-1] + self.buckets[-1].rows
 
-    def pack(self, groups: Iterable[Mapping[str, bytes]]) -> Ints:
-        """Make the array from each table's first entries, with zeros after them.
+    def zeros(self) -> Ints:
+        """The array, before any table is written."""
+        return np.zeros(_places(self)[1], np.int32)
 
-        The first group has the tables of the whole batch, and each further one has those of a micro-batch.
-        """
-        places, length = _places(self)
-        flat = np.zeros(length, np.int32)
+    def write(self, flat: Ints, group: int, tables: Mapping[str, bytes]) -> None:
+        """Write each table's first entries. Group 0 is the whole batch's tables, and the micro-batches' follow it."""
         memory = flat.data.cast("B")
-        for group, tables in zip(places, groups, strict=True):
-            for name, at, _ in group:
-                memory[INT_BYTES * at.start : INT_BYTES * at.stop][: len(tables[name])] = tables[name]
-        return flat
+        for name, at, _ in _places(self)[0][group]:
+            memory[INT_BYTES * at.start : INT_BYTES * at.stop][: len(tables[name])] = tables[name]
 
     def view(self, flat: Any) -> Batch[Any]:
         """The tables, as views of a numpy array or of a tensor."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oneread.engine.media.picture import Picture
+from oneread.engine.resumable import Resumable, finish
 from oneread.ops.tables import CACHED_SLOT, CHUNK, HISTORY, NONE, PAGE, Chunk, ConvInput, PageCopy, Scan, Span
 
 from .layout import INT_BYTES, Layout, scans_per_level
@@ -120,14 +121,22 @@ class _MicroBatchDraft:
         return end
 
 
-def plan(
+def plan(trees: Sequence[Segment], buckets: Sequence[BatchSize], cache_plan: CachePlan | None = None) -> Plan:
+    """Plan with no pause."""
+    return finish(plan_in_steps(trees, buckets, cache_plan))
+
+
+def plan_in_steps(
     trees: Sequence[Segment],
     buckets: Sequence[BatchSize],
     cache_plan: CachePlan | None = None,
     graph_pages: int = 0,
     levels: int = LEVELS,
-) -> Plan:
-    """The layout gets room to copy at least `graph_pages` pages, so that it matches the captured graphs' layouts."""
+) -> Resumable[Plan]:
+    """The layout gets room to copy at least `graph_pages` pages, so that it matches the captured graphs' layouts.
+
+    If there are several micro-batches, it pauses after each. The longest states take tens of milliseconds to plan.
+    """
     cache_plan = cache_plan or CachePlan()
     drafts = _cut(trees, cache_plan, buckets[-1], levels)
     sizes = [draft.size for draft in drafts]
@@ -144,7 +153,7 @@ def plan(
     chunks = chosen[0].chunks
     room = max(spans, 2 * chunks + PINNED_SLOTS), max(slots, chunks // 2, 1), max(pages, graph_pages)
     layout = Layout(chosen, first_rows, levels, *room)
-    tables = _Writer(cache_plan, layout).write(trees, drafts)
+    tables = yield from _Writer(cache_plan, layout).write(trees, drafts)
     options = [[read.options for piece in draft.pieces for read in piece.reads] for draft in drafts]
     return Plan(layout, tables, options, [list(_embedding_slices(draft.pieces)) for draft in drafts], pieces)
 
@@ -225,15 +234,18 @@ class _Writer:
         self.page_copies: list[PageCopy] = []
         self.slots = 0  # how many have been handed out
 
-    def write(self, trees: Sequence[Segment], drafts: Sequence[_MicroBatchDraft]) -> Ints:
+    def write(self, trees: Sequence[Segment], drafts: Sequence[_MicroBatchDraft]) -> Resumable[Ints]:
         layout = self.layout
+        flat = layout.zeros()
         if self.cache_plan.loaded:
             self._load(trees, layout.computed_rows)
-        micro_batches = [
-            self._chunk_tables(draft, bucket, first_row) | _row_tables(draft.pieces)
-            for draft, bucket, first_row in zip(drafts, layout.buckets, layout.first_rows, strict=True)
-        ]
-        return layout.pack([{"spans": _records(self.spans), "page_copies": _records(self.page_copies)}, *micro_batches])
+        for index, draft in enumerate(drafts):
+            chunk_tables = self._chunk_tables(draft, layout.buckets[index], layout.first_rows[index])
+            layout.write(flat, 1 + index, chunk_tables | _row_tables(draft.pieces))
+            if len(drafts) > 1:
+                yield
+        layout.write(flat, 0, {"spans": _records(self.spans), "page_copies": _records(self.page_copies)})
+        return flat
 
     def _load(self, trees: Sequence[Segment], start: int) -> None:
         """Give each cached state its rows, from `start` on. One that is cached in part gets room for the rest too."""

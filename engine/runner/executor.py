@@ -8,7 +8,7 @@ from torch import Tensor
 
 from oneread.engine.batching.buckets import make_buckets
 from oneread.engine.batching.layout import Layout
-from oneread.engine.batching.planner import LEVELS, Plan, plan
+from oneread.engine.batching.planner import LEVELS, Plan, plan_in_steps
 from oneread.engine.batching.prefix_cache import NO_RESERVE, CachePlan, Reserve
 from oneread.engine.batching.segments import BatchSize, Ints, Segment, one_token
 from oneread.engine.model.decoder import Decoder
@@ -74,9 +74,9 @@ class Executor:
 
     def plan(
         self, trees: Sequence[Segment], cache_plan: CachePlan | None = None, bucket: BatchSize | None = None
-    ) -> Plan:
+    ) -> Resumable[Plan]:
         buckets = [bucket] if bucket else self.buckets
-        return plan(trees, buckets, cache_plan, min(self.config.pages, GRAPH_PAGES), self.config.levels)
+        return plan_in_steps(trees, buckets, cache_plan, min(self.config.pages, GRAPH_PAGES), self.config.levels)
 
     def run(
         self, layout: Layout, tables: Ints, pictures: Sequence[PictureEmbeddings], head: ToLogits = no_logits
@@ -100,11 +100,13 @@ class Executor:
 
     def _forward(self, layout: Layout, tables: Ints, pictures: Sequence[PictureEmbeddings]) -> Resumable[list[Tensor]]:
         batch = layout.view(torch.from_numpy(tables).to(self.platform.device.torch_device))
-        hidden = [self.decoder.embed(micro_batch.tokens) for micro_batch in batch.micro_batches]
-        for embeddings, micro_batch_pictures in zip(hidden, pictures, strict=True):
+        hidden = []
+        for micro_batch, micro_batch_pictures in zip(batch.micro_batches, pictures, strict=True):
+            hidden.append(self.decoder.embed(micro_batch.tokens))
             for rows, features in micro_batch_pictures:
-                embeddings[rows] = features
-        return self.decoder.forward(hidden, batch)
+                hidden[-1][rows] = features
+            yield  # The allocator may have had to ask the driver for this memory, which is slow.
+        return (yield from self.decoder.forward(hidden, batch))
 
     def _warm_up(self) -> None:
         """Run every bucket once. The largest goes first, so that the other graphs reuse its memory."""
@@ -113,7 +115,7 @@ class Executor:
             SharedHidden(self.largest_batch.rows, self.decoder.config.hidden_size, device) if self.capturer else None
         )
         for bucket in reversed(self.buckets):
-            planned = self.plan([one_token()], bucket=bucket)
+            planned = finish(self.plan([one_token()], bucket=bucket))
             if hidden and bucket.fits(self.largest_batch):
                 self.graphs[planned.layout] = PrefillGraph(self.decoder, planned, hidden)
             else:

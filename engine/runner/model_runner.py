@@ -70,7 +70,7 @@ class ModelRunner:
         return self.executor.decode_runner.launch(rows)
 
     def _prefill(self, trees: Sequence[Segment], cache_plan: CachePlan) -> Resumable[PendingLogits]:
-        plan = self.executor.plan(trees, cache_plan)
+        plan = yield from self.executor.plan(trees, cache_plan)
         pictures = dict.fromkeys(part.picture for slices in plan.embedding_slices for part in slices)
         if self.vision_runner and pictures:
             yield from self.executor.pacer.paced(self.vision_runner.encode(pictures), self.vision_runner.steps_ahead)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from oneread.engine.batching import planner
 from oneread.engine.batching.prefix_cache import CachePlan
 from oneread.engine.loading import Model
 from oneread.engine.media.picture import Picture
@@ -71,7 +72,7 @@ def test_graphs_that_interleave_keep_their_bits(tiny, platform, monkeypatch):
     assert [len(graph.stages) for graph in graphs.graphs.values()] == [4, 3, 2, 1]
 
     # Some of these share a bucket, and so its tables too.
-    plans = [eager.plan([segment(state, segment(9), segment(20))]) for state in (10, 70, 150, 151, 200, 210)]
+    plans = [finish(eager.plan([segment(state, segment(9), segment(20))])) for state in (10, 70, 150, 151, 200, 210)]
     picture = decoder.embedding[:5] * 2
     calls = [(plan.layout, plan.tables, [[(slice(2, 7), picture)] * (i % 2)]) for i, plan in enumerate(plans)]
     expected = [plan.logits(finish(eager.run(*call)).wait()) for plan, call in zip(plans, calls, strict=True)]
@@ -124,6 +125,25 @@ def test_attention_in_slices_pauses_more_and_keeps_its_bits(tiny, platform, monk
     assert sliced_pauses > whole_pauses
 
 
+def test_no_step_of_a_long_prefill_plans_or_embeds_more_than_one_micro_batch(tiny, monkeypatch):
+    decoder = decoder_of(tiny, "cpu")
+    runner = ModelRunner(Executor(decoder, RunnerConfig(256)))
+    calls = mock.Mock()
+    for owner, name in ((planner, "_row_tables"), (decoder, "embed")):
+        getattr(calls, name).side_effect = getattr(owner, name)
+        monkeypatch.setattr(owner, name, getattr(calls, name))
+    steps = []
+    for _ in runner.prefill([segment(600, segment(9))], CachePlan()):
+        steps.append([name for name, *_ in calls.mock_calls])
+        calls.reset_mock()
+    assert [step for step in steps if step] == [["_row_tables"]] * 3 + [["embed"]] * 3
+
+
+def test_a_short_prefill_is_planned_and_launched_in_one_step(tiny):
+    runner = ModelRunner(with_graphs(decoder_of(tiny, "cpu")))
+    assert list(runner.prefill([segment(200, segment(9))], CachePlan())) == []
+
+
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize("write", [kev.write_whole, clef.write], ids=["kev", "clef"])
 def test_a_decision_head_reads_its_own_prefill_when_graphs_take_turns(write, platform, tmp_path, monkeypatch):
@@ -136,7 +156,8 @@ def test_a_decision_head_reads_its_own_prefill_when_graphs_take_turns(write, pla
     eager = Executor(decoder, RunnerConfig(512))
     graphs = with_graphs(decoder, rows=512)
     questions = {"team": TICKET["questions"]["team"]}
-    plans = [eager.plan(prepare(model.family, {"state": state, "questions": questions}).trees) for state in "ab"]
+    requests = [prepare(model.family, {"state": state, "questions": questions}) for state in "ab"]
+    plans = [finish(eager.plan(request.trees)) for request in requests]
     assert plans[0].layout in graphs.graphs
     calls = [(plan.layout, plan.tables, [[]], partial(head_runner.run, plan)) for plan in plans]
     expected = [plan.logits(finish(eager.run(*call)).wait()) for plan, call in zip(plans, calls, strict=True)]
