@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -18,9 +18,13 @@ STARTS = SLOW_CALLS
 READ_BYTES = 2**24
 
 
-def time_startup(start: Callable[[], Engine], folder: Path, starts: int) -> Startup:
-    """A first start has empty caches of kernels, tuning tables and digests. A second has what the first left there."""
+def time_startup(start: Callable[[], Engine], folder: Path, starts: int) -> Iterator[Startup]:
+    """A first start has empty caches of kernels, tuning tables and digests. A second has what the first left there.
+
+    Each pair of starts takes minutes, so the figures so far are yielded after each.
+    """
     files = sorted(folder.glob("*.safetensors"))
+    files_gib = round(sum(path.stat().st_size for path in files) / 2**30, 2)
     reads: list[float] = []
     firsts: list[float] = []
     seconds: list[float] = []
@@ -29,10 +33,7 @@ def time_startup(start: Callable[[], Engine], folder: Path, starts: int) -> Star
         with TemporaryDirectory() as caches:
             firsts.append(_time_start(start, files, caches))
             seconds.append(_time_start(start, files, caches))
-    size = sum(path.stat().st_size for path in files)
-    return Startup(
-        files_gib=round(size / 2**30, 2), read=summarise(reads), first=summarise(firsts), second=summarise(seconds)
-    )
+        yield Startup(files_gib=files_gib, read=summarise(reads), first=summarise(firsts), second=summarise(seconds))
 
 
 def _time_reading(files: Sequence[Path]) -> float:

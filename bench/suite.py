@@ -125,9 +125,9 @@ def _use_profiler(run: Run, parts: Collection[str]) -> None:
 
 
 def _time_startup(run: Run, start: Callable[[], Engine], starts: int) -> None:
-    startup = time_startup(start, BaselineModel(run.engine).folder, starts)
-    run.recorder.results.startup_from_disk = startup
-    run.recorder.save(f"start-up from disk: {startup}")
+    for startup in time_startup(start, BaselineModel(run.engine).folder, starts):
+        run.recorder.results.startup_from_disk = startup
+        run.recorder.save(f"start-up from disk: {startup}")
 
 
 def _check_parts(engine: Engine, parts: Collection[str]) -> None:

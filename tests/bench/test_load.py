@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -112,6 +113,14 @@ def test_a_run_stores_and_reports_each_row_and_only_repeats_hit_the_answer_cache
     text = markdown([results])
     for label in ("when repeated", "requests/s over HTTP", "the bulk's share", "s to read the files", "Begins at"):
         assert label in text
+
+
+def test_an_interrupted_run_keeps_the_starts_that_it_has_timed(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(startup, "_time_start", mock.Mock(side_effect=[5.0, 2.0, 7.0, KeyboardInterrupt]))
+    with pytest.raises(KeyboardInterrupt):
+        suite.run_suite(partial(Engine, tiny, platform="cpu"), [SMALL], ["startup"], 0, RunInfo(out=tmp_path / "out"))
+    kept = Results.read(tmp_path / "out").startup_from_disk
+    assert (kept.first.calls, kept.first.p50_ms, kept.second.p50_ms) == (1, 5000, 2000)
 
 
 def test_the_short_requests_go_to_the_small_model_and_the_bulk_to_the_large(tiny, monkeypatch):
